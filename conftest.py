@@ -1,0 +1,20 @@
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _x64():
+    """Tests and examples run in x64 mode unless they open a scope without it."""
+    with jax.enable_x64(True):
+        yield
