@@ -1,0 +1,236 @@
+"""The edge of the measures: checks, precision and axes, around a single compiled call."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from jaxent._arrays import Array, Logits, as_real, float_dtype, is_sparse, is_traced
+from jaxent.information._engine import HostRows, Measure, by_blocks, run
+from jaxent.information._exact import Given, values_of
+
+Axis = int | tuple[int, ...] | None
+
+MAX_CELLS = 2**27  # the largest dense table that is built from a smaller input: 1 GiB in float64
+
+
+def evaluate(
+    measure: Measure,
+    operands: Mapping[str, Any],
+    axis: Axis,
+    base: Any,
+    order: Any = None,
+    *,
+    outer: bool = False,
+) -> jax.Array:
+    """Measure the named `operands` along `axis`; with `outer`, every pair of their rows."""
+    named = {name: _as_given(data, name) for name, data in operands.items()}
+    givens = list(named.values())
+    arrays = [values_of(given) for given in givens]
+    axes = _outcome_axes(tuple(named), tuple(array.shape for array in arrays), axis, outer)
+    base = as_base(base)
+    parameters = [] if order is None else [_as_scalar(order, "order", 0, math.inf)]
+    dtype = float_dtype(*arrays)
+    traced = is_traced(arrays, parameters, base)
+    wide = not jax.config.jax_enable_x64 and any(array.dtype.itemsize > 4 for array in arrays)
+    if wide and traced:
+        givens = [_narrow_given(given, name, axes) for name, given in named.items()]
+    elif not traced and not outer:
+        givens = _in_place(givens, axes)
+    call = functools.partial(_compiled, givens, parameters, base, measure, axes, outer, dtype)
+    if wide and not traced:  # narrow the answer, not the data
+        with jax.enable_x64(True):
+            result, failed = call(float_dtype(*arrays))
+    else:
+        result, failed = call(dtype)
+    if not is_traced(failed) and np.asarray(failed):
+        for name, given in named.items():
+            _explain(given, name, axes, measure.of_counts)
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7))
+def _compiled(
+    givens: list[Any],
+    parameters: list[Array],
+    base: Array | None,
+    measure: Measure,
+    axes: tuple[int, ...],
+    outer: bool,
+    result_dtype: np.dtype,
+    dtype: np.dtype,
+) -> tuple[Array, Array]:
+    parameters = [jnp.where(x >= 0, x, jnp.nan).astype(dtype) for x in parameters]
+
+    def measured(givens: list[Given]) -> Array:
+        rank = max(values_of(given).ndim for given in givens)
+
+        def arrange(x: Array) -> Array:
+            x = x.astype(dtype).reshape((1,) * (rank - x.ndim) + x.shape)
+            x = jnp.moveaxis(x, axes, range(-len(axes), 0))
+            # No outcomes at all are as invalid as one outcome with no mass.
+            shape = x.shape[: -len(axes)] + tuple(max(n, 1) for n in x.shape[-len(axes) :])
+            return x if shape == x.shape else jnp.full(shape, jnp.nan, dtype)
+
+        givens = jax.tree.map(arrange, givens)
+        if outer:
+            givens = [
+                jax.tree.map(functools.partial(jnp.expand_dims, axis=axis), given)
+                for given, axis in zip(givens, (1, 0), strict=True)
+            ]
+        return run(measure, givens, parameters, len(axes))
+
+    streamed = any(isinstance(values_of(given), HostRows) for given in givens)
+    result = by_blocks(measured, givens, len(axes)) if streamed else measured(givens)
+    return in_base(result, base).astype(result_dtype), jnp.isnan(result).any()
+
+
+def as_base(base: Any) -> Any:
+    return None if base is None else _as_scalar(base, "base", math.nextafter(1, 2), 1e38)
+
+
+def in_base(nats: Array, base: Any) -> Array:
+    if base is None:
+        return nats
+    valid = (base > 1) & (base < jnp.inf)
+    return nats / jnp.log(jnp.where(valid, base, jnp.nan).astype(nats.dtype))
+
+
+def _as_scalar(value: Any, name: str, lowest: float, highest: float) -> Any:
+    array = as_real(value, name)
+    if array.ndim:
+        raise ValueError(
+            f"{name} must be a scalar, but has shape {array.shape}. Sweep it with vmap."
+        )
+    if is_traced(array):
+        return array
+    if not lowest <= float(array) <= highest:
+        wanted = "finite and greater than 1" if name == "base" else "non-negative"
+        raise ValueError(f"{name} must be {wanted}, but is {value}.")
+    return float(array)
+
+
+def check_table_size(shape: tuple[int, ...]) -> None:
+    if math.prod(shape) > MAX_CELLS:
+        raise ValueError(
+            f"A dense table of shape {shape} is past the size limit of {MAX_CELLS:,} cells. "
+            "information_gain(x, y, sample_weight=counts) gives the mutual information of two "
+            "columns, of any number of categories, without a table."
+        )
+
+
+def _as_given(data: Any, name: str) -> Given:
+    if isinstance(data, Logits):
+        return Logits(_as_given(data.values, name))
+    if is_sparse(data):
+        check_table_size(data.shape)
+    array = as_real(data, name)
+    return array if array.dtype.isnative and array.dtype.itemsize <= 8 else array.astype(float)
+
+
+@functools.lru_cache(maxsize=1024)
+def _outcome_axes(
+    names: tuple[str, ...], shapes: tuple[tuple[int, ...], ...], axis: Axis, outer: bool
+) -> tuple[int, ...]:
+    """The axes counted from the end, once the shapes are known to fit together."""
+    described = " and ".join(f"{n} has shape {s}" for n, s in zip(names, shapes, strict=True))
+    rank = max(map(len, shapes))
+    if outer and {len(shape) for shape in shapes} != {2}:
+        raise ValueError(f"Expected matrices with a distribution in each row, but {described}.")
+    try:
+        axes = tuple(
+            a - rank for a in normalize_axis_tuple(range(rank) if axis is None else axis, rank)
+        )
+        lengths = {tuple(shape[a] for a in axes) for shape in shapes}
+    except IndexError:
+        axes = ()
+    if not axes:
+        raise ValueError(f"The outcomes should lie along axis {axis}, but {described}.")
+    if len(lengths) > 1:
+        raise ValueError(f"The numbers of outcomes along axis {axis} must agree, but {described}.")
+    pairs = zip(shapes[0][::-1], shapes[-1][::-1], strict=False)
+    if not outer and any(m != n and 1 not in (m, n) for m, n in pairs):
+        raise ValueError(f"The batch axes must broadcast together, but {described}.")
+    return axes
+
+
+def _in_place(givens: list[Given], axes: tuple[int, ...]) -> list[Any]:
+    """Mark large NumPy operands to be read where they lie, if the shapes allow it."""
+    arrays, ndim = [values_of(given) for given in givens], len(axes)
+    batched = [array for array in arrays if array.ndim > ndim]
+    if all(
+        HostRows.suits(array, ndim) and array.shape == batched[0].shape for array in batched
+    ) and axes == tuple(range(-ndim, 0)):
+        return jax.tree.map(lambda x: HostRows.of(x, ndim) if x.ndim > ndim else x, givens)
+    return givens
+
+
+def narrow(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+    """Non-negative host data in `dtype`, unless that would overflow or underflow."""
+    with np.errstate(over="ignore"):
+        narrowed = array.astype(dtype)
+    info = np.finfo(dtype)
+    lost = (narrowed != array) & (array > 0) & ~((narrowed >= info.tiny) & (narrowed <= info.max))
+    if lost.any():
+        raise ValueError(
+            f"{_first(name, array, lost)}, which {dtype} cannot hold. Rescale it, pass Logits, or "
+            "turn on jax_enable_x64."
+        )
+    return narrowed
+
+
+def _narrow_given(given: Given, name: str, axes: tuple[int, ...]) -> Given:
+    """A 64-bit constant beside a traced operand, with x64 off."""
+    if is_traced(given):
+        return given
+    values, info = np.asarray(values_of(given), float), np.finfo(np.float32)
+    if not isinstance(given, Logits):
+        return narrow(values, info.dtype, name)
+    with np.errstate(invalid="ignore"):
+        shifted = values - values.max(axes, keepdims=True, initial=-np.inf)
+    return Logits(np.where(shifted > -np.inf, shifted.clip(info.min), shifted).astype(info.dtype))
+
+
+def _first(name: str, values: np.ndarray, wrong: np.ndarray) -> str:
+    index = np.unravel_index(wrong.argmax(), wrong.shape)
+    return f"{name}[{', '.join(map(str, index))}] is {values[index]}"
+
+
+def check_weights(values: np.ndarray, name: str, advice: str = "") -> None:
+    for wrong, message in (
+        (~np.isfinite(values), "but must be finite. Drop or fill in NaN and missing values."),
+        (values < 0, "but must not be negative."),
+    ):
+        if wrong.any():
+            raise ValueError(f"{_first(name, values, wrong)}, {message}{advice}")
+
+
+def _explain(given: Given, name: str, axes: tuple[int, ...], of_counts: bool) -> None:
+    """Raise if this operand is why a result is NaN."""
+    values = np.asarray(values_of(given), float)
+    if isinstance(given, Logits):
+        if (wrong := ~(values < np.inf)).any():
+            raise ValueError(f"{_first(name, values, wrong)}, but logits must be finite or -inf.")
+        massless, cause = (values == -np.inf).all(axes, keepdims=True), "every logit is -inf"
+    else:
+        check_weights(values, name, " Log-probabilities go in jaxent.Logits.")
+        if of_counts and (wrong := values % 1 != 0).any():
+            raise ValueError(
+                f"{_first(name, values, wrong)}, but must be a whole number: the correction depends "
+                "on the sample size, so pass counts, not probabilities."
+            )
+        massless, cause = (values == 0).all(axes, keepdims=True), "every entry is zero"
+    if massless.any():
+        index = [str(i) for i in np.unravel_index(massless.argmax(), massless.shape)]
+        for axis in axes:
+            index[axis] = ":"
+        cause = cause if values.size else "it is empty"
+        raise ValueError(
+            f"{name}[{', '.join(index)}] has no mass to normalise: {cause}. A distribution needs at "
+            "least one possible outcome."
+        )

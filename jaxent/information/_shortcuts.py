@@ -1,0 +1,142 @@
+"""Each measure as a few sums over unnormalised input, with the scale of its rounding error.
+
+These run several times faster than the exact forms: they avoid `where`, so each sum fuses into one
+vectorised pass. They need not be right at the edges, only honest. Bad input must show as NaN, and
+cancellation or underflow as a large `scale`; those members are then computed exactly.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxent._arrays import Array, Logits
+from jaxent.information._exact import Given, support_of, underflow_level, values_of
+
+Axes = tuple[int, ...]
+
+
+class Estimate(NamedTuple):
+    """A value whose absolute error is about `scale` times the machine epsilon."""
+
+    value: Array
+    scale: Array
+
+
+class _Weights(NamedTuple):
+    values: Array
+    logs: Array  # -inf at zeros
+    finite_logs: Array
+    total: Array  # NaN if it is so far from 1 that terms may have left the range of the dtype
+    log_size: float
+
+
+def _weigh(given: Given, axes: Axes) -> _Weights:
+    values = values_of(given)
+    info = jnp.finfo(values.dtype)
+    if isinstance(given, Logits):
+        logs = values - values.max(axes, keepdims=True)
+        values, finite_logs = jnp.exp(logs), jnp.maximum(logs, info.min)
+    else:
+        logs, finite_logs = jnp.log(values), jnp.log(values + info.tiny)
+    total, least = values.sum(axes), float(info.tiny) ** (1 / 3)
+    total = jnp.where((total > least) & (total < 1 / least), total, jnp.nan)
+    size = math.prod(values.shape[axis] for axis in axes)
+    return _Weights(values, logs, finite_logs, total, math.log(size))
+
+
+def _mean(weights: _Weights, values: Array, axes: Axes) -> Array:
+    return (weights.values * values).sum(axes) / weights.total
+
+
+def _unless_q_vanishes(p: Given, q: Given, axes: Axes, value: Array) -> Array:
+    """NaN where q is negative, or at or near zero on an outcome that p allows."""
+    values = values_of(q)
+    if isinstance(q, Logits):
+        level = float(jnp.finfo(values.dtype).min)
+        vanishes = lambda: values - values.max(axes, keepdims=True) < level  # noqa: E731
+        suspect = values.min(axes) - values.max(axes) < level
+    else:
+        level = underflow_level(values)
+        vanishes = lambda: values < level  # noqa: E731
+        suspect = values.min(axes) < level
+        value = jnp.where(values.min(axes) < 0, jnp.nan, value)
+    return lax.cond(
+        suspect.any(),
+        lambda: jnp.where((support_of(p) & vanishes()).any(axes), jnp.nan, value),
+        lambda: value,
+    )
+
+
+def entropy(p: Given, *, axes: Axes) -> Estimate:
+    w = _weigh(p, axes)
+    value = jnp.log(w.total) - _mean(w, w.finite_logs, axes)
+    value = jnp.where(value > w.log_size, w.log_size + 0 * value, value)
+    return Estimate(value, 1 + jnp.abs(jnp.log(w.total)) + value)
+
+
+def cross_entropy(p: Given, q: Given, *, axes: Axes) -> Estimate:
+    a, b = _weigh(p, axes), _weigh(q, axes)
+    value = jnp.log(b.total) - _mean(a, b.finite_logs, axes)
+    if not isinstance(p, Logits):
+        value = jnp.where(p.min(axes) < 0, jnp.nan, value)
+    return Estimate(_unless_q_vanishes(p, q, axes, value), 1 + jnp.abs(jnp.log(b.total)))
+
+
+def kl(p: Given, q: Given, *, axes: Axes) -> Estimate:
+    a, b = _weigh(p, axes), _weigh(q, axes)
+    shift = jnp.log(b.total / a.total)
+    scale = 1 + jnp.abs(shift)
+    if isinstance(p, Logits) or isinstance(q, Logits):
+        log_ratio = a.finite_logs - b.finite_logs
+        scale += (type(p) is not type(q)) * a.log_size
+    else:
+        tiny = jnp.finfo(p.dtype).tiny
+        log_ratio = jnp.log(p / (q + tiny) + tiny)
+    return Estimate(_unless_q_vanishes(p, q, axes, _mean(a, log_ratio, axes) + shift), scale)
+
+
+def js(p: Given, q: Given, *, axes: Axes) -> Estimate:
+    a, b = (
+        w.values * jnp.expand_dims(1 / w.total, axes) for w in (_weigh(p, axes), _weigh(q, axes))
+    )
+    tiny = jnp.finfo(a.dtype).tiny
+    mixture = (a + b) / 2 + tiny
+    value = (a * jnp.log(a / mixture + tiny) + b * jnp.log(b / mixture + tiny)).sum(axes) / 2
+    value = jnp.where(value > math.log(2), math.log(2) + 0 * value, value)
+    lowest = jnp.minimum(a, b).min(axes)
+    return Estimate(jnp.where(lowest < 0, jnp.nan, value), jnp.ones_like(value))
+
+
+def marginal_entropies(table: Given, terms: Sequence[tuple[int, Axes]], axes: Axes) -> Estimate:
+    """Σ sign · H(the table with some axes summed out), over `terms` of (sign, summed axes)."""
+    weights = _weigh(table, axes).values
+    parts = [
+        (sign, entropy(weights.sum(summed, keepdims=True) if summed else table, axes=axes))
+        for sign, summed in terms
+    ]
+    return Estimate(sum(sign * h.value for sign, h in parts), sum(h.scale for _, h in parts))
+
+
+def renyi(*operands: Given, axes: Axes) -> Estimate:
+    """The entropy of (p, order), or the divergence of (p, q, order)."""
+    *givens, order = operands
+    order = values_of(order)
+    parts = list(zip((order, 1 - order), (_weigh(given, axes) for given in givens), strict=False))
+    total = jnp.exp(sum(power * w.logs for power, w in parts)).sum(axes)
+    value = jnp.log(total) - sum(power * jnp.log(w.total) for power, w in parts)
+    scale = 1 + sum(jnp.abs(power * (w.log_size + jnp.abs(jnp.log(w.total)))) for power, w in parts)
+    # A low power magnifies what underflowed.
+    lowest = order if len(parts) == 1 else jnp.where(order < 1, jnp.minimum(order, 1 - order), 1)
+    info = jnp.finfo(total.dtype)
+    largest = sum(w.total for _, w in parts) + 1
+    scale += (
+        info.tiny ** jnp.minimum(lowest, 1)
+        * math.exp(parts[0][1].log_size)
+        / info.eps
+        * (largest / total)
+    )
+    sign = 1 if len(parts) == 2 else -1
+    return Estimate(sign * value / (order - 1), scale / jnp.abs(order - 1))

@@ -1,0 +1,146 @@
+"""The families of Rényi and Tsallis, which weight rare against common outcomes by an order α."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxent._arrays import Array
+from jaxent.information import _shortcuts
+from jaxent.information._engine import Measure
+from jaxent.information._exact import (
+    SERIES_RADIUS,
+    Distribution,
+    Given,
+    exp_remainder,
+    forbids,
+    kl_terms,
+    log_ratio,
+    with_slopes,
+)
+from jaxent.information._inputs import Axis, evaluate
+from jaxent.information._shortcuts import Axes, Estimate
+
+
+def _divergence_from(p: Distribution, q: Distribution, order: Array, normalized: bool) -> Array:
+    """log(Σ p^α q^(1−α)) / (α − 1), for a distribution q or for the counting measure q = 1."""
+    shared = p.support & q.support
+    x = jnp.where(shared, log_ratio(p, q), 0)
+    largest = jnp.where(shared, x, -jnp.inf).max()
+    alpha = jnp.where(order == jnp.inf, 2, order)
+    t = alpha - 1
+    divisor = jnp.where(t == 0, 1, t)
+    exponents = jnp.where(shared, alpha * p.logs - t * q.logs, -jnp.inf)
+    # Off the shared support a term is zero, but at these orders it has finite derivatives.
+    inverse = jnp.exp(-jnp.where(q.support & ~p.support & (alpha == 2), q.logs, 0))
+    edge = jnp.where((alpha == 2) & q.support & ~p.support, p.probs**2 * inverse, 0)
+    edge += jnp.where((alpha == 0) & p.support & ~q.support, q.probs, 0)
+
+    # Far from order 1, sum in log space.
+    top = jax.lax.stop_gradient(jnp.where(shared.any(), exponents.max(), 0))
+    total = jnp.exp(exponents - top).sum() + edge.sum() * jnp.exp(-jnp.maximum(top, -80))
+    log_total = top + jnp.log(jnp.where(shared.any(), total, 1))
+
+    # Where that sum is near 1, find (sum − 1) / t term by term, as Shannon's measure and a rest.
+    close = shared & (jnp.abs(t * x) < SERIES_RADIUS) & (alpha > 0)
+    small = jnp.where(close, x, 0)
+    balance = q.probs - p.probs if normalized else 0
+    shannon = kl_terms(p, q, x) if normalized else p.probs * x
+    series = shannon + p.probs * small * (t * small) * exp_remainder(t * small)
+    direct = (jnp.exp(jnp.minimum(exponents, 1)) + edge - p.probs) / divisor + balance
+    direct = jnp.where(t == 0, p.probs * (p.logs - q.logs) + balance, direct)
+    near = (t == 0) | (jnp.abs(log_total) < SERIES_RADIUS)
+    excess = jnp.where(near, jnp.where(close, series, direct).sum(), 0)
+    value = jnp.where(near, excess * _log1p_ratio(t * excess), log_total / divisor)
+
+    value = jnp.where(order == jnp.inf, largest, value)
+    infinite = jnp.where(order < 1, ~shared.any(), forbids(p, q))
+    return value + jnp.where(jnp.isnan(order), jnp.nan, jnp.where(infinite, jnp.inf, 0))
+
+
+def _log1p_ratio(x: Array) -> Array:
+    """log(1 + x) / x, smooth through zero."""
+    return 1 / _expm1_ratio(jnp.log1p(x))
+
+
+def _expm1_ratio(x: Array) -> Array:
+    """(eˣ − 1) / x, smooth through zero."""
+    close = jnp.abs(x) < SERIES_RADIUS
+    small, large = jnp.where(close, x, 0), jnp.where(close, 1, x)
+    return jnp.where(close, 1 + small * exp_remainder(small), jnp.expm1(large) / large)
+
+
+def _entropy(p: Distribution, order: Array) -> Array:
+    ones = jnp.ones_like(p.probs)
+    return -_divergence_from(p, Distribution(ones, 0 * ones, ones > 0), order, normalized=False)
+
+
+def _divergence(p: Distribution, q: Distribution, order: Array) -> Array:
+    value = _divergence_from(p, q, order, normalized=True)
+    return with_slopes(jnp.where(value < 0, 0, value), value)
+
+
+def _to_tsallis(renyi: Array, order: Array) -> Array:
+    finite = order != jnp.inf
+    return finite * renyi * _expm1_ratio(jnp.where(finite, 1 - order, 0) * renyi)
+
+
+def _tsallis_shortcut(p: Given, order: Array, *, axes: Axes) -> Estimate:
+    renyi, scale = _shortcuts.renyi(p, order, axes=axes)
+    return Estimate(_to_tsallis(renyi, order), scale * jnp.exp((1 - order) * renyi))
+
+
+_ENTROPY = Measure(_entropy, _shortcuts.renyi)
+_DIVERGENCE = Measure(_divergence, _shortcuts.renyi)
+_TSALLIS = Measure(lambda p, order: _to_tsallis(_entropy(p, order), order), _tsallis_shortcut)
+
+
+def renyi_entropy(p: Any, order: float, *, base: float | None = None, axis: Axis = -1) -> jax.Array:
+    """Rényi entropy, log(Σ p^α) / (1 − α), which falls as the order α grows.
+
+    Order 0 gives the logarithm of the number of possible outcomes, 1 Shannon's entropy, 2 the
+    collision entropy, and ∞ the min-entropy −log max p. It is smooth through order 1.
+
+    Args:
+        p: Probabilities, counts or `Logits`.
+        order: A scalar from 0 to `inf`. It may be traced and differentiated.
+        base: The base of the logarithm: 2 for bits. The default gives nats.
+        axis: The axis or axes of the outcomes, or None for all.
+
+    Example:
+        >>> for order in (0, 1, 2, float("inf")):
+        ...     print(f"{renyi_entropy([2, 1, 1, 0], order, base=2):.3f}", end=" ")
+        1.585 1.500 1.415 1.000
+    """
+    return evaluate(_ENTROPY, {"p": p}, axis, base, order)
+
+
+def tsallis_entropy(
+    p: Any, order: float, *, base: float | None = None, axis: Axis = -1
+) -> jax.Array:
+    """Tsallis entropy, (1 − Σ p^α) / (α − 1). Arguments are as for `renyi_entropy`.
+
+    Order 1 gives Shannon's entropy, 2 the Gini impurity, and ∞ zero. With `base`, the result is
+    divided by log(base), so that order 1 matches `entropy` in every base.
+
+    Example:
+        >>> print(tsallis_entropy([2, 1, 1], 2).round(3))
+        0.625
+    """
+    return evaluate(_TSALLIS, {"p": p}, axis, base, order)
+
+
+def renyi_divergence(
+    p: Any, q: Any, order: float, *, base: float | None = None, axis: Axis = -1
+) -> jax.Array:
+    """Rényi divergence, log(Σ p^α q^(1−α)) / (α − 1), which grows with the order α.
+
+    Order 0 gives −log q(the support of p), 1 the KL divergence, and ∞ log max(p / q). From order 1
+    up it is infinite if q forbids an outcome that p allows; below, only if they share no outcome.
+    Arguments are as for `kl_divergence` and `renyi_entropy`.
+
+    Example:
+        >>> print(renyi_divergence([1, 1], [1, 3], float("inf"), base=2).round(3))
+        1.0
+    """
+    return evaluate(_DIVERGENCE, {"p": p, "q": q}, axis, base, order)

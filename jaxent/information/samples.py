@@ -1,0 +1,272 @@
+"""Tables and measures from samples of categories."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxent._arrays import Array, as_array, as_real, float_dtype, is_sparse, is_traced
+from jaxent.information import _traced_counts
+from jaxent.information._categories import as_categories, encode_column, encode_columns
+from jaxent.information._host_counts import Label, SparseColumns, dense_scores
+from jaxent.information._inputs import as_base, check_table_size, check_weights, in_base, narrow
+
+
+def contingency(
+    *columns: Any,
+    sample_weight: Any = None,
+    n_categories: int | Sequence[int] | None = None,
+    return_levels: bool = False,
+) -> Any:
+    """Count how often each combination of categories occurs.
+
+    Categories are any integers, whole-valued floats, booleans, strings or pandas categoricals.
+
+    Args:
+        *columns: One or more columns of N samples each.
+        sample_weight: N non-negative weights to add up in place of ones.
+        n_categories: The length of each axis, or one length for all. The columns must then hold
+            codes from 0 to that length less one. Columns under `jit` or `vmap` need it.
+        return_levels: Also return, for each column, the category at each position of its axis.
+
+    Returns:
+        A table with an axis for each column, over the categories that occur, in sorted order. It
+        holds integers, or floats if weights or `n_categories` are given.
+
+    Raises:
+        ValueError: For a missing or fractional value, a code out of range, a bad weight, or a table
+            of more than 2²⁷ cells. Under a JAX transformation bad values give a table of NaN.
+
+    Example:
+        >>> table, levels = contingency(["b", "a", "b"], [7, 7, -1], return_levels=True)
+        >>> print(table)
+        [[0 1]
+         [1 1]]
+        >>> print(*levels)
+        ['a' 'b'] [-1  7]
+    """
+    if not columns:
+        raise ValueError("contingency needs at least one column.")
+    named = {f"columns[{i}]": as_categories(column) for i, column in enumerate(columns)}
+    sizes = np.broadcast_to(np.array(n_categories, object), np.shape(n_categories) or len(columns))
+    if len(sizes) != len(columns):
+        raise ValueError(f"n_categories has length {len(sizes)}, for {len(columns)} columns.")
+    n_samples = math.prod(named["columns[0]"].shape[:1])
+    weights = _as_weights(sample_weight, n_samples)
+    codes, levels = zip(
+        *(
+            _codes(column, name, n_samples, size)
+            for (name, column), size in zip(named.items(), sizes, strict=True)
+        ),
+        strict=True,
+    )
+    shape = tuple(map(len, levels))
+    check_table_size(shape)
+    dtype = float_dtype(*[] if weights is None else [weights])
+    if is_traced(codes, weights):
+        table = _traced_table(codes, shape, _for_tracing(weights, dtype))
+    else:
+        cells = np.ravel_multi_index(codes, shape)
+        counts = np.bincount(cells, weights, math.prod(shape)).reshape(shape)
+        if weights is not None or n_categories is not None:
+            counts = narrow(counts, dtype, "table")
+        table = jax.device_put(counts)
+    return (table, tuple(map(np.asarray, levels))) if return_levels else table
+
+
+def information_gain(
+    X: Any,
+    y: Any,
+    *,
+    sample_weight: Any = None,
+    ratio: bool = False,
+    base: float | None = None,
+    n_categories: int | None = None,
+    n_classes: int | None = None,
+) -> jax.Array:
+    """H(y) − H(y | column): the mutual information of each column of X with a label.
+
+    It serves as the score function of scikit-learn's `SelectKBest`. Memory follows the number of
+    samples (of non-zeros, if X is sparse), however many categories there are.
+
+    Args:
+        X: Categories as for `contingency`, of shape [N, d] or [N]; dense, sparse or a data frame.
+        y: The N labels.
+        sample_weight: N non-negative weights.
+        ratio: Divide by the entropy of the column, which gives Quinlan's gain ratio and stops
+            columns of many categories from winning by default. A constant column scores 0.
+        base: The base of the logarithm: 2 for bits. The default gives nats.
+        n_categories: States that X holds codes from 0 to this less one. Needed if X is traced.
+        n_classes: The same for y.
+
+    Returns:
+        A score for each column: shape [d], or a scalar if X is one column of shape [N].
+
+    Example:
+        >>> X = [["sun", 0], ["sun", 1], ["rain", 0], ["rain", 1]]
+        >>> print(information_gain(X, ["play", "play", "stay", "stay"], base=2))
+        [1. 0.]
+    """
+    X, base = as_categories(X), as_base(base)
+    if X.ndim not in (1, 2):
+        raise ValueError(f"X must have shape [N, d] or [N], but has shape {X.shape}.")
+    weights = _as_weights(sample_weight, X.shape[0])
+    dtype = float_dtype(*[] if weights is None else [weights])
+    labels, classes = _codes(as_categories(y), "y", X.shape[0], n_classes)
+    if is_traced(X, labels, weights):
+        codes, size = _code_matrix(X, n_categories)
+        scores = _traced_scores(codes, labels, (size, len(classes)), _for_tracing(weights, dtype))
+    else:
+        label, columns = Label.of(labels, _rescaled(weights)), _host_columns(X, n_categories)
+        if isinstance(columns, SparseColumns):
+            scores = columns.scores(label)
+        else:
+            scores = np.hstack(
+                [np.empty((2, 0)), *(dense_scores(*group, label) for group in columns)]
+            )
+    gain, entropy = scores.reshape(2, *X.shape[1:])
+    if ratio:
+        return _finish(gain / (entropy + (entropy == 0)), None, dtype)
+    return _finish(gain, base, dtype)
+
+
+def pairwise_mutual_information(
+    X: Any, *, sample_weight: Any = None, base: float | None = None, n_categories: int | None = None
+) -> jax.Array:
+    """The mutual information of every pair of columns. Arguments are as for `information_gain`.
+
+    Returns:
+        A symmetric matrix of shape [d, d], with the entropy of each column on the diagonal.
+
+    Example:
+        >>> X = [[0, 0, 0], [0, 0, 1], [1, 1, 0], [1, 1, 1]]
+        >>> print(pairwise_mutual_information(X, base=2))
+        [[1. 1. 0.]
+         [1. 1. 0.]
+         [0. 0. 1.]]
+    """
+    X, base = as_categories(X), as_base(base)
+    if X.ndim != 2:
+        raise ValueError(f"X must have shape [N, d], but has shape {X.shape}.")
+    n_samples, n_columns = X.shape
+    check_table_size((n_columns, n_columns))
+    weights = _as_weights(sample_weight, n_samples)
+    dtype = float_dtype(*[] if weights is None else [weights])
+    if is_traced(X, weights):
+        codes, size = _code_matrix(X, n_categories)
+        weights = _for_tracing(weights, dtype)
+        pairs = jax.lax.map(lambda y: _traced_scores(codes, y, (size, size), weights)[0], codes)
+        return _finish((pairs + pairs.T) / 2, base, dtype)
+    columns, weights = _host_columns(X, n_categories), _rescaled(weights)
+    upper = np.zeros((n_columns, n_columns))
+    if isinstance(columns, SparseColumns):
+        for j in range(n_columns):
+            upper[j, j:] = columns.scores(Label.of(columns.codes(j, n_samples), weights))[0, j:]
+    else:
+        groups = list(columns)
+        for j in range(n_columns):
+            (first, size), *rest = groups
+            label = Label.of(first[0].astype(np.intp), weights)
+            upper[j, j:] = np.hstack([dense_scores(*group, label)[0] for group in groups])
+            groups = [(first[1:], size), *rest] if len(first) > 1 else rest
+    return _finish(upper + np.triu(upper, 1).T, base, dtype)
+
+
+_traced_table = jax.jit(_traced_counts.table, static_argnums=1)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _traced_scores(codes: Array, y: Array, sizes: tuple[int, int], weights: Array | None) -> Array:
+    return jax.vmap(lambda x: _traced_counts.scores(x, y, sizes, weights), out_axes=1)(codes)
+
+
+def _finish(nats: Array, base: Any, dtype: np.dtype) -> jax.Array:
+    if is_traced(nats, base):
+        return in_base(jnp.asarray(nats, dtype), base)
+    return jax.device_put(np.asarray(np.asarray(nats) / math.log(base or math.e), dtype))
+
+
+def _as_weights(sample_weight: Any, n_samples: int) -> Array | None:
+    if sample_weight is None:
+        return None
+    weights = as_real(sample_weight, "sample_weight")
+    if weights.shape != (n_samples,):
+        raise ValueError(f"sample_weight has shape {weights.shape}, for {n_samples} samples.")
+    if is_traced(weights):
+        return weights
+    weights = np.asarray(weights)
+    check_weights(weights, "sample_weight")
+    if not weights.any():
+        raise ValueError("sample_weight has no mass: it is empty or all zero.")
+    return weights
+
+
+def _rescaled(weights: Array | None) -> np.ndarray | None:
+    return None if weights is None else weights.astype(float) / float(weights.max())
+
+
+def _for_tracing(weights: Array | None, dtype: np.dtype) -> Array | None:
+    if weights is None or is_traced(weights):
+        return None if weights is None else weights.astype(dtype)
+    return narrow(weights, dtype, "sample_weight")
+
+
+def _declared_size(size: int | None, name: str) -> int:
+    if size is None:
+        raise ValueError(
+            f"{name} is traced, so its categories cannot be looked up. Pass codes from 0, and their "
+            f"number as {'n_classes' if name == 'y' else 'n_categories'}."
+        )
+    if operator.index(size) < 1:
+        raise ValueError(f"{name} needs at least one category, but {size} were declared.")
+    return operator.index(size)
+
+
+def _check_codes(values: Any, name: str, size: int) -> None:
+    size = _declared_size(size, name)
+    for value in values.tolist():
+        if not (isinstance(value, int | float) and 0 <= value < size and value % 1 == 0):
+            raise ValueError(
+                f"{name} holds the label {value!r}, outside the range 0 to {size - 1}."
+            )
+
+
+def _codes(column: Any, name: str, n_samples: int, size: int | None) -> tuple[Array, Any]:
+    """The codes of one column, and the levels they index."""
+    if column.shape != (n_samples,):
+        raise ValueError(f"{name} must have shape ({n_samples},), but has shape {column.shape}.")
+    if is_traced(column):
+        return column, range(_declared_size(size, name))
+    if not n_samples:
+        raise ValueError(f"{name} is empty: there are no samples to count.")
+    codes, levels = encode_column(column, name)
+    if size is None:
+        return codes, levels
+    _check_codes(levels, name, size)
+    return levels.astype(np.intp)[codes], range(size)
+
+
+def _host_columns(X: Any, size: int | None) -> Any:
+    """`SparseColumns`, or groups of codes as from `encode_columns`."""
+    if X.ndim == 1 or not X.shape[0]:
+        codes, levels = _codes(X if X.ndim == 1 else np.empty(0), "X", X.shape[0], size)
+        return [(codes[None], len(levels))]
+    if size is not None:
+        _codes(np.ravel(X.tocsr().data if is_sparse(X) else X), "X", X.size, size)
+    return SparseColumns.of(X) if is_sparse(X) else encode_columns(X)
+
+
+def _code_matrix(X: Any, size: int | None) -> tuple[Array, int]:
+    """Codes [d, N] to use under a transformation, and a bound on them."""
+    if is_traced(X):
+        return jnp.atleast_2d(X.T), _declared_size(size, "X")
+    if is_sparse(X):
+        check_table_size(X.shape)
+        X = as_array(X)
+    groups, sizes = zip(*_host_columns(X, size), strict=True)
+    return np.vstack(groups, dtype=np.int32, casting="unsafe"), max(sizes)
