@@ -114,6 +114,8 @@ def encode_column(values: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
 def encode_columns(X: Any) -> Iterator[tuple[np.ndarray, int]]:
     """Codes [columns, N] for successive groups of the columns of X, each with a bound on them."""
     n_samples, n_columns = X.shape
+    if not n_columns:
+        return
     if hasattr(X, "iloc"):
         if len(set(X.dtypes)) > 1 or not isinstance(X.dtypes.iloc[0], np.dtype):
             for name, column in X.items():

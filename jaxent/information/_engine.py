@@ -4,19 +4,16 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxent._arrays import Array
 from jaxent.information._exact import Given, is_valid, normalize, values_of, with_slopes
-from jaxent.information._shortcuts import Estimate
+from jaxent.information._shortcuts import Axes, Estimate
 
 BLOCK = 2**18  # entries worked on at a time, so that intermediate results stay in cache
-ALIGNMENT = 64  # bytes; JAX reads host memory in place only if it starts at such a boundary
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,28 +33,44 @@ class Measure:
     of_counts: bool = False
 
 
-def run(measure: Measure, givens: Sequence[Given], parameters: Sequence[Array], ndim: int) -> Array:
-    """The measure of each member. The operands have equal rank, and end in `ndim` outcome axes."""
+def run(
+    measure: Measure, givens: Sequence[Given], parameters: Sequence[Array], axes: Axes, traced: bool
+) -> Array:
+    """The measure of each member of a batch. The operands have equal rank; `axes` are negative."""
 
-    def exact(*members: Given) -> Array:
+    def exact(parameters: Sequence[Array], *members: Given) -> Array:
         valid = jnp.stack([is_valid(member) for member in members]).all()
         if measure.of_counts:
             valid &= (values_of(members[0]) % 1 == 0).all()
-        value = measure.exact(
-            *(members if measure.of_counts else map(normalize, members)), *parameters
-        )
-        # A product, so that the derivatives are NaN too. Adding zero clears the sign of −0.
-        value *= jnp.where(valid, 1, jnp.nan).astype(value.dtype)
-        return with_slopes(jnp.where(value == 0, 0, value), value)
+        operands = members if measure.of_counts else map(normalize, members)
+        # A product, so that the derivatives are NaN too.
+        value = measure.exact(*operands, *parameters) * jnp.where(valid, 1, jnp.nan)
+        return with_slopes(jnp.where(value == 0, 0, value), value)  # no negative zero
 
-    if measure.shortcut is None:
-        return _over_batch(exact, givens, ndim)
-    frozen = lax.stop_gradient((givens, parameters))
-    operands = (givens, parameters) if measure.smooth_shortcut else frozen
-    estimate = measure.shortcut(*operands[0], *operands[1], axes=tuple(range(-ndim, 0)))
-    formula = estimate.value if measure.smooth_shortcut else _over_batch(exact, givens, ndim)
-    parameters = frozen[1]
-    return with_slopes(_repair(lax.stop_gradient(estimate), exact, frozen[0], ndim), formula)
+    def all_exact() -> Array:
+        members = _outcomes_last(givens, axes)
+        return _over_batch(functools.partial(exact, parameters), members, len(axes))
+
+    # On small input a shortcut only adds compilation; but traced input may be one of many.
+    size = math.prod(jnp.broadcast_shapes(*(values_of(given).shape for given in givens)))
+    small = size <= (16 if traced else 2048)
+    # Members cannot be picked out along an explicitly sharded axis.
+    sharded = any(any(jax.typeof(x).sharding.spec) for x in jax.tree.leaves(givens))
+    if measure.shortcut is None or small or sharded:
+        return all_exact()
+    fixed, fixed_parameters = lax.stop_gradient((givens, parameters))
+    operands = givens if measure.smooth_shortcut else (*fixed, *fixed_parameters)
+    estimate = measure.shortcut(*operands, axes=axes)
+    value = _repair(
+        lax.stop_gradient(estimate), functools.partial(exact, fixed_parameters), fixed, axes
+    )
+    if not traced:
+        return value
+    return with_slopes(value, estimate.value if measure.smooth_shortcut else all_exact())
+
+
+def _outcomes_last(givens: Sequence[Given], axes: Axes) -> Sequence[Given]:
+    return jax.tree.map(lambda x: jnp.moveaxis(x, axes, range(-len(axes), 0)), givens)
 
 
 def _over_batch(function: Callable[..., Array], givens: Sequence[Given], ndim: int) -> Array:
@@ -74,94 +87,38 @@ def _over_batch(function: Callable[..., Array], givens: Sequence[Given], ndim: i
 
 
 def _repair(
-    estimate: Estimate, exact: Callable[..., Array], givens: Sequence[Given], ndim: int
+    estimate: Estimate, exact: Callable[..., Array], givens: Sequence[Given], axes: Axes
 ) -> Array:
-    """Recompute the members that lost over 30% of their digits, at a cost in step with their number."""
+    """Recompute the members that lost over 30% of their digits, and only those."""
     value, scale = estimate
     trusted = (value >= scale * float(jnp.finfo(value.dtype).eps) ** 0.3) & (scale < jnp.inf)
-    doubtful = ~(trusted & ((value < jnp.inf) | (scale == 0))).ravel()
-    count = doubtful.sum()
-    shape = values_of(givens[0]).shape
-    width = max(1, min(value.size // 8, BLOCK // math.prod(shape[-ndim:])))
+    # Listing the doubtful members by groups is far cheaper than `nonzero` over the whole batch.
+    group = min(16, value.size)
+    doubtful = jnp.pad(~trusted.ravel(), (0, -value.size % group)).reshape(-1, group)
+    counted = doubtful.sum(1, dtype=jnp.int32).cumsum()
+    size = math.prod(values_of(givens[0]).shape[axis] for axis in axes)
+    width = max(1, min(math.isqrt(value.size), BLOCK // size))
 
-    def member(position: Array) -> Array:
+    def recompute(rank: Array) -> tuple[Array, Array]:
+        """The position and exact value of the doubtful member that has this many before it."""
+        row = jnp.searchsorted(counted, rank, side="right")
+        from_end = doubtful[row, ::-1].cumsum(dtype=jnp.int32) >= counted[row] - rank
+        position = row.astype(int) * group + group - 1 - from_end.argmax()
         index = jnp.unravel_index(position, value.shape)
-        pick = lambda x: x[tuple(i % n for i, n in zip(index, x.shape, strict=False))]  # noqa: E731
-        return exact(*jax.tree.map(pick, givens))
 
-    def recompute() -> Array:
-        (queue,) = jnp.nonzero(doubtful, size=value.size + width, fill_value=value.size)
+        def pick(x: Array) -> Array:
+            batch = iter(index)
+            return x[
+                tuple(
+                    slice(None) if axis in axes else next(batch) * (x.shape[axis] > 1)
+                    for axis in range(-x.ndim, 0)
+                )
+            ].transpose([sorted(axes).index(axis) for axis in axes])
 
-        def step(block: Array, values: Array) -> Array:
-            positions = lax.dynamic_slice_in_dim(queue, block * width, width)
-            return values.at[positions].set(jax.vmap(member)(positions), mode="drop")
+        return position, exact(*jax.tree.map(pick, givens))
 
-        return lax.fori_loop(0, -(-count // width), step, value.ravel()).reshape(value.shape)
+    def step(block: Array, values: Array) -> Array:
+        positions, mended = jax.vmap(recompute)(block * width + jnp.arange(width, dtype=jnp.int32))
+        return values.at[positions].set(mended, mode="drop")  # spare ranks fall past the end
 
-    return lax.cond(count > 0, recompute, lambda: value) if value.size else value
-
-
-@functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["flat", "skipped", "ends"], meta_fields=["shape"]
-)
-@dataclasses.dataclass(frozen=True)
-class HostRows:
-    """A large NumPy array, passed so that JAX reads it in place, a block of members at a time.
-
-    Copying it would take several times longer than measuring it. `flat` is the aligned part of its
-    memory, which begins `skipped` entries in, and `ends` holds the first and last blocks.
-    """
-
-    flat: Array
-    skipped: int
-    ends: Array
-    shape: tuple[int, ...]
-
-    @staticmethod
-    def suits(array: Array, ndim: int) -> bool:
-        return (
-            isinstance(array, np.ndarray)
-            and array.size >= 4 * max(BLOCK, math.prod(array.shape[-ndim:]))
-            and array.flags.c_contiguous
-        )
-
-    @classmethod
-    def of(cls, array: np.ndarray, ndim: int) -> "HostRows":
-        members = array.reshape(-1, *array.shape[-ndim:])
-        width = max(1, BLOCK // members[0].size)
-        skipped = -array.ctypes.data % ALIGNMENT // array.itemsize
-        flat = array.ravel()[skipped : skipped + array.size - ALIGNMENT]
-        return cls(flat, skipped, np.stack([members[:width], members[-width:]]), array.shape)
-
-    def block(self, start: Array, last: int) -> Array:
-        size = math.prod(self.ends.shape[1:])
-        offset = start * (size // self.ends.shape[1]) - self.skipped
-        return lax.cond(
-            (start == 0) | (start == last),
-            lambda: self.ends[jnp.sign(start)],
-            lambda: lax.dynamic_slice_in_dim(self.flat, offset, size).reshape(self.ends.shape[1:]),
-        )
-
-
-def by_blocks(function: Callable[[Any], Array], operands: Any, ndim: int) -> Array:
-    """Apply `function` to blocks of the `HostRows` in `operands`; the others are single members."""
-    is_rows = lambda x: isinstance(x, HostRows)  # noqa: E731
-    rows = next(filter(is_rows, jax.tree.leaves(operands, is_leaf=is_rows)))
-    batch, width = rows.shape[:-ndim], rows.ends.shape[1]
-    count = math.prod(batch)
-    # Blocks overlap a little, so that all have one shape.
-    starts = np.linspace(0, count - width, -(-count // width)).round().astype(int)
-
-    def step(start: Array) -> Array:
-        def take(x: Any) -> Array:
-            return x.block(start, count - width) if is_rows(x) else x.reshape(1, *x.shape[-ndim:])
-
-        return function(jax.tree.map(take, operands, is_leaf=is_rows))
-
-    blocks = lax.map(step, starts)
-    positions = jnp.arange(count)
-    owner = jnp.repeat(
-        jnp.arange(len(starts)), np.diff(starts, append=count), total_repeat_length=count
-    )
-    values = blocks[owner, positions - jnp.asarray(starts)[owner]]
-    return values.reshape(batch + values.shape[1:])
+    return lax.fori_loop(0, -(-counted[-1] // width), step, value.ravel()).reshape(value.shape)

@@ -14,6 +14,9 @@ from jaxent._arrays import Array, Logits
 
 Given = Array | Logits  # a distribution as it was passed: weights of any total, or logits
 
+DOMINANT = 0.75
+SERIES_RADIUS = 0.5
+
 
 class Distribution(NamedTuple):
     """Probabilities beside their logarithms, which survive where a probability underflows.
@@ -32,13 +35,12 @@ class Distribution(NamedTuple):
         logs = jnp.where(self.support, self.logs, jnp.finfo(probs.dtype).min)
         rescued = jnp.where(support, jax.nn.logsumexp(logs, summed, keepdims=True), 0)
         logs = jnp.where(probs > underflow_level(probs), log_or_zero(probs), rescued)
-        return Distribution(probs, _sharpen(probs, logs), support)
+        return Distribution(*_sharpen(probs, logs), support)
 
     def times(self, other: "Distribution") -> "Distribution":
         """The joint distribution of independent variables that lie along different axes."""
-        return Distribution(
-            self.probs * other.probs, _add(self.logs, other.logs), self.support & other.support
-        )
+        logs = jnp.maximum(self.logs + other.logs, jnp.finfo(self.logs.dtype).min)
+        return Distribution(self.probs * other.probs, logs, self.support & other.support)
 
     def within(self, whole: "Distribution") -> "Distribution":
         """A slice of a table as a conditional distribution, given the slice's marginal."""
@@ -46,7 +48,7 @@ class Distribution(NamedTuple):
         normal = whole.probs > underflow_level(logs)
         rescued = jnp.where(self.support, jnp.exp(logs), 0)
         probs = jnp.where(normal, self.probs / jnp.where(normal, whole.probs, 1), rescued)
-        sharp = _sharpen(probs, jnp.where(probs > 0.1, jnp.log(probs), logs))
+        probs, sharp = _sharpen(probs, jnp.where(probs > 0.1, jnp.log(probs), logs))
         return Distribution(probs, with_slopes(sharp, logs), self.support)
 
     def entropy(self) -> Array:
@@ -105,7 +107,7 @@ def is_valid(given: Given) -> Array:
 def normalize(given: Given) -> Distribution:
     support = support_of(given)
     probs, logs = _softmax(given.values) if isinstance(given, Logits) else _shares(given)
-    return Distribution(probs, _sharpen(probs, jnp.where(support, logs, 0)), support)
+    return Distribution(*_sharpen(probs, jnp.where(support, logs, 0)), support)
 
 
 def _softmax(logits: Array) -> tuple[Array, Array]:
@@ -138,19 +140,11 @@ def _bits(x: Array) -> Array:
     return lax.bitcast_convert_type(lax.stop_gradient(x), f"int{8 * x.dtype.itemsize}")
 
 
-def _sharpen(probs: Array, logs: Array) -> Array:
-    """Take the logarithm of a dominant probability from the others, which 1 − p rounds away."""
-    dominant = probs > 0.75
-    rest = jnp.where(dominant, 0, probs).sum()
-    return jnp.where(dominant, jnp.log1p(-jnp.minimum(rest, 0.5)), logs)
-
-
-def _add(a: Array, b: Array) -> Array:
-    """A sum of logarithms that stays finite, as it must to be multiplied by zero."""
-    return jnp.maximum(a + b, jnp.finfo(a.dtype).min)
-
-
-SERIES_RADIUS = 0.5
+def _sharpen(probs: Array, logs: Array) -> tuple[Array, Array]:
+    """Take a dominant probability from the others, whose sum 1 − p would round away."""
+    dominant = probs > DOMINANT
+    rest = jnp.minimum(jnp.where(dominant, 0, probs).sum(), 0.5)
+    return jnp.where(dominant, 1 - rest, probs), jnp.where(dominant, jnp.log1p(-rest), logs)
 
 
 def exp_remainder(x: Array) -> Array:
@@ -164,9 +158,8 @@ def exp_remainder(x: Array) -> Array:
 def log_ratio(p: Distribution, q: Distribution) -> Array:
     """log(p / q), which keeps its digits where the two nearly agree."""
     rough = p.logs - q.logs
-    close = (jnp.abs(rough) < SERIES_RADIUS) & (
-        jnp.minimum(p.probs, q.probs) > underflow_level(rough)
-    )
+    middling = (p.probs < DOMINANT) & (jnp.minimum(p.probs, q.probs) > underflow_level(rough))
+    close = middling & (jnp.abs(rough) < SERIES_RADIUS)
     return with_slopes(jnp.where(close, jnp.log1p((p.probs - q.probs) / q.probs), rough), rough)
 
 

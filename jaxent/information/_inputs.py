@@ -11,8 +11,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from jaxent._arrays import Array, Logits, as_real, float_dtype, is_sparse, is_traced
-from jaxent.information._engine import HostRows, Measure, by_blocks, run
+from jaxent.information._engine import Measure, run
 from jaxent.information._exact import Given, values_of
+from jaxent.information._host_memory import HostRows, by_blocks, in_place
 
 Axis = int | tuple[int, ...] | None
 
@@ -41,20 +42,22 @@ def evaluate(
     if wide and traced:
         givens = [_narrow_given(given, name, axes) for name, given in named.items()]
     elif not traced and not outer:
-        givens = _in_place(givens, axes)
-    call = functools.partial(_compiled, givens, parameters, base, measure, axes, outer, dtype)
+        givens = in_place(givens, axes)
+    call = functools.partial(
+        _compiled, givens, parameters, base, measure, axes, outer, traced, dtype
+    )
     if wide and not traced:  # narrow the answer, not the data
         with jax.enable_x64(True):
             result, failed = call(float_dtype(*arrays))
     else:
         result, failed = call(dtype)
-    if not is_traced(failed) and np.asarray(failed):
+    if not traced and not is_traced(failed) and np.asarray(failed):
         for name, given in named.items():
             _explain(given, name, axes, measure.of_counts)
     return result
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7))
+@functools.partial(jax.jit, static_argnums=range(3, 9))
 def _compiled(
     givens: list[Any],
     parameters: list[Array],
@@ -62,6 +65,7 @@ def _compiled(
     measure: Measure,
     axes: tuple[int, ...],
     outer: bool,
+    traced: bool,
     result_dtype: np.dtype,
     dtype: np.dtype,
 ) -> tuple[Array, Array]:
@@ -72,9 +76,8 @@ def _compiled(
 
         def arrange(x: Array) -> Array:
             x = x.astype(dtype).reshape((1,) * (rank - x.ndim) + x.shape)
-            x = jnp.moveaxis(x, axes, range(-len(axes), 0))
             # No outcomes at all are as invalid as one outcome with no mass.
-            shape = x.shape[: -len(axes)] + tuple(max(n, 1) for n in x.shape[-len(axes) :])
+            shape = tuple(n or int(axis in axes) for axis, n in enumerate(x.shape, -rank))
             return x if shape == x.shape else jnp.full(shape, jnp.nan, dtype)
 
         givens = jax.tree.map(arrange, givens)
@@ -83,10 +86,10 @@ def _compiled(
                 jax.tree.map(functools.partial(jnp.expand_dims, axis=axis), given)
                 for given, axis in zip(givens, (1, 0), strict=True)
             ]
-        return run(measure, givens, parameters, len(axes))
+        return run(measure, givens, parameters, axes, traced)
 
     streamed = any(isinstance(values_of(given), HostRows) for given in givens)
-    result = by_blocks(measured, givens, len(axes)) if streamed else measured(givens)
+    result = by_blocks(measured, givens) if streamed else measured(givens)
     return in_base(result, base).astype(result_dtype), jnp.isnan(result).any()
 
 
@@ -159,23 +162,12 @@ def _outcome_axes(
     return axes
 
 
-def _in_place(givens: list[Given], axes: tuple[int, ...]) -> list[Any]:
-    """Mark large NumPy operands to be read where they lie, if the shapes allow it."""
-    arrays, ndim = [values_of(given) for given in givens], len(axes)
-    batched = [array for array in arrays if array.ndim > ndim]
-    if all(
-        HostRows.suits(array, ndim) and array.shape == batched[0].shape for array in batched
-    ) and axes == tuple(range(-ndim, 0)):
-        return jax.tree.map(lambda x: HostRows.of(x, ndim) if x.ndim > ndim else x, givens)
-    return givens
-
-
 def narrow(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
     """Non-negative host data in `dtype`, unless that would overflow or underflow."""
     with np.errstate(over="ignore"):
         narrowed = array.astype(dtype)
     info = np.finfo(dtype)
-    lost = (narrowed != array) & (array > 0) & ~((narrowed >= info.tiny) & (narrowed <= info.max))
+    lost = (narrowed > info.max) | (array > 0) & (narrowed < info.tiny) & (narrowed != array)
     if lost.any():
         raise ValueError(
             f"{_first(name, array, lost)}, which {dtype} cannot hold. Rescale it, pass Logits, or "

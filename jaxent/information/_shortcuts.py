@@ -7,7 +7,7 @@ cancellation or underflow as a large `scale`; those members are then computed ex
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -37,11 +37,14 @@ def _weigh(given: Given, axes: Axes) -> _Weights:
     values = values_of(given)
     info = jnp.finfo(values.dtype)
     if isinstance(given, Logits):
-        logs = values - values.max(axes, keepdims=True)
-        values, finite_logs = jnp.exp(logs), jnp.maximum(logs, info.min)
+        # Storing the weights for two sums takes longer than computing them twice.
+        top = values.max(axes, keepdims=True)
+        for_total, for_values, for_logs = lax.optimization_barrier((top, top, top))
+        total, logs = jnp.exp(values - for_total).sum(axes), values - for_logs
+        values, finite_logs = jnp.exp(values - for_values), jnp.maximum(logs, info.min)
     else:
-        logs, finite_logs = jnp.log(values), jnp.log(values + info.tiny)
-    total, least = values.sum(axes), float(info.tiny) ** (1 / 3)
+        total, logs, finite_logs = values.sum(axes), jnp.log(values), jnp.log(values + info.tiny)
+    least = float(info.tiny) ** (1 / 3)
     total = jnp.where((total > least) & (total < 1 / least), total, jnp.nan)
     size = math.prod(values.shape[axis] for axis in axes)
     return _Weights(values, logs, finite_logs, total, math.log(size))
@@ -49,6 +52,10 @@ def _weigh(given: Given, axes: Axes) -> _Weights:
 
 def _mean(weights: _Weights, values: Array, axes: Axes) -> Array:
     return (weights.values * values).sum(axes) / weights.total
+
+
+def _unless_negative(given: Given, axes: Axes, value: Array) -> Array:
+    return value if isinstance(given, Logits) else jnp.where(given.min(axes) < 0, jnp.nan, value)
 
 
 def _unless_q_vanishes(p: Given, q: Given, axes: Axes, value: Array) -> Array:
@@ -62,7 +69,7 @@ def _unless_q_vanishes(p: Given, q: Given, axes: Axes, value: Array) -> Array:
         level = underflow_level(values)
         vanishes = lambda: values < level  # noqa: E731
         suspect = values.min(axes) < level
-        value = jnp.where(values.min(axes) < 0, jnp.nan, value)
+        value = _unless_negative(q, axes, value)
     return lax.cond(
         suspect.any(),
         lambda: jnp.where((support_of(p) & vanishes()).any(axes), jnp.nan, value),
@@ -74,15 +81,16 @@ def entropy(p: Given, *, axes: Axes) -> Estimate:
     w = _weigh(p, axes)
     value = jnp.log(w.total) - _mean(w, w.finite_logs, axes)
     value = jnp.where(value > w.log_size, w.log_size + 0 * value, value)
-    return Estimate(value, 1 + jnp.abs(jnp.log(w.total)) + value)
+    return Estimate(value, 1 + jnp.abs(jnp.log(w.total)) + jnp.abs(value))
 
 
 def cross_entropy(p: Given, q: Given, *, axes: Axes) -> Estimate:
     a, b = _weigh(p, axes), _weigh(q, axes)
     value = jnp.log(b.total) - _mean(a, b.finite_logs, axes)
-    if not isinstance(p, Logits):
-        value = jnp.where(p.min(axes) < 0, jnp.nan, value)
-    return Estimate(_unless_q_vanishes(p, q, axes, value), 1 + jnp.abs(jnp.log(b.total)))
+    value = _unless_negative(p, axes, value)
+    return Estimate(
+        _unless_q_vanishes(p, q, axes, value), 1 + jnp.abs(jnp.log(b.total)) + jnp.abs(value)
+    )
 
 
 def kl(p: Given, q: Given, *, axes: Axes) -> Estimate:
@@ -95,7 +103,8 @@ def kl(p: Given, q: Given, *, axes: Axes) -> Estimate:
     else:
         tiny = jnp.finfo(p.dtype).tiny
         log_ratio = jnp.log(p / (q + tiny) + tiny)
-    return Estimate(_unless_q_vanishes(p, q, axes, _mean(a, log_ratio, axes) + shift), scale)
+    value = _mean(a, log_ratio, axes) + shift
+    return Estimate(_unless_q_vanishes(p, q, axes, value), scale + jnp.abs(value))
 
 
 def js(p: Given, q: Given, *, axes: Axes) -> Estimate:
@@ -106,8 +115,7 @@ def js(p: Given, q: Given, *, axes: Axes) -> Estimate:
     mixture = (a + b) / 2 + tiny
     value = (a * jnp.log(a / mixture + tiny) + b * jnp.log(b / mixture + tiny)).sum(axes) / 2
     value = jnp.where(value > math.log(2), math.log(2) + 0 * value, value)
-    lowest = jnp.minimum(a, b).min(axes)
-    return Estimate(jnp.where(lowest < 0, jnp.nan, value), jnp.ones_like(value))
+    return Estimate(_unless_negative(p, axes, _unless_negative(q, axes, value)), 1 + value)
 
 
 def marginal_entropies(table: Given, terms: Sequence[tuple[int, Axes]], axes: Axes) -> Estimate:
@@ -120,23 +128,21 @@ def marginal_entropies(table: Given, terms: Sequence[tuple[int, Axes]], axes: Ax
     return Estimate(sum(sign * h.value for sign, h in parts), sum(h.scale for _, h in parts))
 
 
-def renyi(*operands: Given, axes: Axes) -> Estimate:
+def renyi(*operands: Any, axes: Axes) -> Estimate:
     """The entropy of (p, order), or the divergence of (p, q, order)."""
     *givens, order = operands
-    order = values_of(order)
-    parts = list(zip((order, 1 - order), (_weigh(given, axes) for given in givens), strict=False))
-    total = jnp.exp(sum(power * w.logs for power, w in parts)).sum(axes)
-    value = jnp.log(total) - sum(power * jnp.log(w.total) for power, w in parts)
-    scale = 1 + sum(jnp.abs(power * (w.log_size + jnp.abs(jnp.log(w.total)))) for power, w in parts)
-    # A low power magnifies what underflowed.
-    lowest = order if len(parts) == 1 else jnp.where(order < 1, jnp.minimum(order, 1 - order), 1)
+    parts = [
+        (_weigh(given, axes), power)
+        for given, power in zip(givens, (order, 1 - order), strict=False)
+    ]
+    total = jnp.exp(sum(power * w.logs for w, power in parts)).sum(axes)
+    value = jnp.log(total) - sum(power * jnp.log(w.total) for w, power in parts)
+    scale = 1 + jnp.abs(value)
     info = jnp.finfo(total.dtype)
-    largest = sum(w.total for _, w in parts) + 1
-    scale += (
-        info.tiny ** jnp.minimum(lowest, 1)
-        * math.exp(parts[0][1].log_size)
-        / info.eps
-        * (largest / total)
-    )
+    for w, power in parts:
+        scale += jnp.abs(power) * (w.log_size + jnp.abs(jnp.log(w.total)))
+        # What underflowed may matter, above all when it is raised to a low power.
+        lost = info.tiny ** jnp.where((power < 0) | (power > 1), 1, power) * math.exp(w.log_size)
+        scale += lost / total / info.eps * sum(1 + w.total for w, _ in parts)
     sign = 1 if len(parts) == 2 else -1
     return Estimate(sign * value / (order - 1), scale / jnp.abs(order - 1))

@@ -50,15 +50,20 @@ def _pairwise_shortcut(p: Given, q: Given, *, axes: Axes) -> Estimate:
     p, q = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), (p, q))
     a, b = jax.vmap(normalize)(p), jax.vmap(normalize)(q)
     p_mark, q_mark = (jnp.where(jax.vmap(is_valid)(x), 1, jnp.nan)[:, None] for x in (p, q))
-    cross = jnp.matmul(a.probs * p_mark, -(b.logs * q_mark).T, precision=HIGHEST)
-    value = cross - jax.vmap(Distribution.entropy)(a)[:, None]
+    entropies = jax.vmap(Distribution.entropy)(a)[:, None]
+    left = jnp.hstack([a.probs, entropies]) * p_mark
+    right = jnp.hstack([-b.logs, -jnp.ones_like(q_mark, left.dtype)]) * q_mark
 
-    def with_infinities() -> Estimate:
+    def finite() -> Array:
+        return jnp.inner(left, right, precision=HIGHEST)
+
+    def with_infinities() -> Array:
         allowed, ruled_out = a.support.astype(jnp.float32), (~b.support).astype(jnp.float32)
-        infinite = jnp.matmul(allowed, ruled_out.T, precision=HIGHEST) > 0
-        return Estimate(value + jnp.where(infinite, jnp.inf, 0), jnp.where(infinite, 0, cross))
+        return finite() + jnp.where(
+            jnp.inner(allowed, ruled_out, precision=HIGHEST) > 0, jnp.inf, 0
+        )
 
-    return lax.cond(b.support.all(), lambda: Estimate(value, cross), with_infinities)
+    return Estimate(lax.cond(b.support.all(), finite, with_infinities), 1 + entropies)
 
 
 ENTROPY = Measure(_entropy, _shortcuts.entropy)

@@ -1,5 +1,6 @@
 """The families of Rényi and Tsallis, which weight rare against common outcomes by an order α."""
 
+import functools
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from jaxent.information._exact import (
     forbids,
     kl_terms,
     log_ratio,
+    underflow_level,
     with_slopes,
 )
 from jaxent.information._inputs import Axis, evaluate
@@ -26,41 +28,44 @@ def _divergence_from(p: Distribution, q: Distribution, order: Array, normalized:
     """log(Σ p^α q^(1−α)) / (α − 1), for a distribution q or for the counting measure q = 1."""
     shared = p.support & q.support
     x = jnp.where(shared, log_ratio(p, q), 0)
-    largest = jnp.where(shared, x, -jnp.inf).max()
     alpha = jnp.where(order == jnp.inf, 2, order)
     t = alpha - 1
     divisor = jnp.where(t == 0, 1, t)
-    exponents = jnp.where(shared, alpha * p.logs - t * q.logs, -jnp.inf)
-    # Off the shared support a term is zero, but at these orders it has finite derivatives.
-    inverse = jnp.exp(-jnp.where(q.support & ~p.support & (alpha == 2), q.logs, 0))
-    edge = jnp.where((alpha == 2) & q.support & ~p.support, p.probs**2 * inverse, 0)
+    exponents = jnp.where(shared, p.logs + t * x, -jnp.inf)
+    if normalized:
+        exponents = jnp.where(shared & (alpha < 0.5), q.logs + alpha * x, exponents)
+    # Off the shared support a term is zero, but at these two orders it has finite derivatives.
+    squared = (alpha == 2) & q.support & ~p.support & (q.probs > underflow_level(x))
+    edge = jnp.where(squared, p.probs**2 / jnp.where(squared, q.probs, 1), 0)
     edge += jnp.where((alpha == 0) & p.support & ~q.support, q.probs, 0)
+    log_sum = jax.nn.logsumexp(jnp.where(shared.any(), exponents, 1))
+    log_sum += jnp.log1p(edge.sum() * jnp.exp(-log_sum.clip(-80)))
 
-    # Far from order 1, sum in log space.
-    top = jax.lax.stop_gradient(jnp.where(shared.any(), exponents.max(), 0))
-    total = jnp.exp(exponents - top).sum() + edge.sum() * jnp.exp(-jnp.maximum(top, -80))
-    log_total = top + jnp.log(jnp.where(shared.any(), total, 1))
-
-    # Where that sum is near 1, find (sum − 1) / t term by term, as Shannon's measure and a rest.
-    close = shared & (jnp.abs(t * x) < SERIES_RADIUS) & (alpha > 0)
-    small = jnp.where(close, x, 0)
-    balance = q.probs - p.probs if normalized else 0
-    shannon = kl_terms(p, q, x) if normalized else p.probs * x
-    series = shannon + p.probs * small * (t * small) * exp_remainder(t * small)
-    direct = (jnp.exp(jnp.minimum(exponents, 1)) + edge - p.probs) / divisor + balance
-    direct = jnp.where(t == 0, p.probs * (p.logs - q.logs) + balance, direct)
-    near = (t == 0) | (jnp.abs(log_total) < SERIES_RADIUS)
+    # Where the sum is near 1 its logarithm has few digits, so find (sum − 1) / t term by term.
+    powers = jnp.exp(jnp.minimum(exponents, 1)) + edge
+    if normalized:
+        direct = (powers - alpha * p.probs) / divisor + q.probs
+        # Low orders mirror high ones: (1 − α) D_α(p‖q) = α D_(1−α)(q‖p).
+        low = alpha < 0.5
+        pick = functools.partial(jnp.where, low)
+        a, b, y, s = jax.tree.map(pick, (q, p, -x, -alpha), (p, q, x, t))
+        shannon, factor = kl_terms(a, b, y), pick(-alpha / divisor, 1)
+    else:
+        direct = (powers - p.probs) / divisor
+        a, y, s, shannon, factor = p, x, t, p.probs * x, 1
+    close = shared & (jnp.abs(s * y) < SERIES_RADIUS)
+    small = jnp.where(close, s * y, 0)
+    series = factor * (shannon + a.probs * y * small * exp_remainder(small))
+    direct = jnp.where(
+        t == 0, p.probs * (p.logs - q.logs) + normalized * (q.probs - p.probs), direct
+    )
+    near = (t == 0) | (jnp.abs(log_sum) < SERIES_RADIUS)
     excess = jnp.where(near, jnp.where(close, series, direct).sum(), 0)
-    value = jnp.where(near, excess * _log1p_ratio(t * excess), log_total / divisor)
 
-    value = jnp.where(order == jnp.inf, largest, value)
+    value = jnp.where(near, excess / _expm1_ratio(jnp.log1p(t * excess)), log_sum / divisor)
+    value = jnp.where(order == jnp.inf, jnp.where(shared, x, -jnp.inf).max(), value)
     infinite = jnp.where(order < 1, ~shared.any(), forbids(p, q))
-    return value + jnp.where(jnp.isnan(order), jnp.nan, jnp.where(infinite, jnp.inf, 0))
-
-
-def _log1p_ratio(x: Array) -> Array:
-    """log(1 + x) / x, smooth through zero."""
-    return 1 / _expm1_ratio(jnp.log1p(x))
+    return with_slopes(jnp.where(infinite & (order >= 0), jnp.inf, value), value)
 
 
 def _expm1_ratio(x: Array) -> Array:

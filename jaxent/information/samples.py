@@ -117,12 +117,13 @@ def information_gain(
         raise ValueError(f"X must have shape [N, d] or [N], but has shape {X.shape}.")
     weights = _as_weights(sample_weight, X.shape[0])
     dtype = float_dtype(*[] if weights is None else [weights])
+    weights = _rescaled(weights)
     labels, classes = _codes(as_categories(y), "y", X.shape[0], n_classes)
     if is_traced(X, labels, weights):
         codes, size = _code_matrix(X, n_categories)
         scores = _traced_scores(codes, labels, (size, len(classes)), _for_tracing(weights, dtype))
     else:
-        label, columns = Label.of(labels, _rescaled(weights)), _host_columns(X, n_categories)
+        label, columns = Label.of(labels, weights), _host_columns(X, n_categories)
         if isinstance(columns, SparseColumns):
             scores = columns.scores(label)
         else:
@@ -157,12 +158,13 @@ def pairwise_mutual_information(
     check_table_size((n_columns, n_columns))
     weights = _as_weights(sample_weight, n_samples)
     dtype = float_dtype(*[] if weights is None else [weights])
+    weights = _rescaled(weights)
     if is_traced(X, weights):
         codes, size = _code_matrix(X, n_categories)
         weights = _for_tracing(weights, dtype)
         pairs = jax.lax.map(lambda y: _traced_scores(codes, y, (size, size), weights)[0], codes)
         return _finish((pairs + pairs.T) / 2, base, dtype)
-    columns, weights = _host_columns(X, n_categories), _rescaled(weights)
+    columns = _host_columns(X, n_categories)
     upper = np.zeros((n_columns, n_columns))
     if isinstance(columns, SparseColumns):
         for j in range(n_columns):
@@ -206,8 +208,14 @@ def _as_weights(sample_weight: Any, n_samples: int) -> Array | None:
     return weights
 
 
-def _rescaled(weights: Array | None) -> np.ndarray | None:
-    return None if weights is None else weights.astype(float) / float(weights.max())
+def _rescaled(weights: Array | None) -> Array | None:
+    """Weights of at most 1, whose sums cannot overflow."""
+    if weights is None:
+        return None
+    if is_traced(weights):
+        weights = weights.astype(float_dtype(weights))
+        return weights / jax.lax.stop_gradient(abs(weights).max(initial=0))
+    return weights.astype(float) / float(weights.max())
 
 
 def _for_tracing(weights: Array | None, dtype: np.dtype) -> Array | None:
@@ -239,7 +247,9 @@ def _check_codes(values: Any, name: str, size: int) -> None:
 def _codes(column: Any, name: str, n_samples: int, size: int | None) -> tuple[Array, Any]:
     """The codes of one column, and the levels they index."""
     if column.shape != (n_samples,):
-        raise ValueError(f"{name} must have shape ({n_samples},), but has shape {column.shape}.")
+        raise ValueError(
+            f"{name} must be one column of length {n_samples}, but has shape {column.shape}."
+        )
     if is_traced(column):
         return column, range(_declared_size(size, name))
     if not n_samples:
@@ -257,7 +267,8 @@ def _host_columns(X: Any, size: int | None) -> Any:
         codes, levels = _codes(X if X.ndim == 1 else np.empty(0), "X", X.shape[0], size)
         return [(codes[None], len(levels))]
     if size is not None:
-        _codes(np.ravel(X.tocsr().data if is_sparse(X) else X), "X", X.size, size)
+        values = np.ravel(np.append(X.tocsr().data, 0) if is_sparse(X) else X)
+        _codes(values, "X.data" if is_sparse(X) else "X.flat", values.size, size)
     return SparseColumns.of(X) if is_sparse(X) else encode_columns(X)
 
 
