@@ -148,7 +148,9 @@ def _transpose(X: np.ndarray) -> np.ndarray:
             rows = X[start : start + height]
             with np.errstate(invalid="ignore"):
                 narrowed = rows.astype(dtype)
-            if not np.array_equal(narrowed, rows):
+            # Integers usually count from 0, which one reduction confirms.
+            fits = rows.dtype == np.int64 and rows.view(np.uint64).max() <= np.iinfo(dtype).max
+            if not (fits or np.array_equal(narrowed, rows)):
                 break
             columns[:, start : start + height] = narrowed.T
         else:

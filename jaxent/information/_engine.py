@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jaxent.information._exact import Given, is_valid, normalize, values_of, wit
 from jaxent.information._shortcuts import Axes, Estimate
 
 BLOCK = 2**18  # entries worked on at a time, so that intermediate results stay in cache
+LARGE = 4 * BLOCK
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,7 +23,7 @@ class Measure:
     """A function of one or two distributions, followed by any scalar parameters.
 
     Attributes:
-        exact: The definition, for a single `Distribution` of each operand. It gives the derivatives.
+        exact: The definition, for a single `Distribution` of each operand. Gives the derivatives.
         shortcut: An `Estimate` for a whole batch of operands as they were given.
         smooth_shortcut: Take the derivatives from the shortcut instead.
         of_counts: The operand must hold whole numbers, and reaches `exact` unnormalised.
@@ -37,53 +39,88 @@ def run(
     measure: Measure, givens: Sequence[Given], parameters: Sequence[Array], axes: Axes, traced: bool
 ) -> Array:
     """The measure of each member of a batch. The operands have equal rank; `axes` are negative."""
-
-    def exact(parameters: Sequence[Array], *members: Given) -> Array:
-        valid = jnp.stack([is_valid(member) for member in members]).all()
-        if measure.of_counts:
-            valid &= (values_of(members[0]) % 1 == 0).all()
-        operands = members if measure.of_counts else map(normalize, members)
-        # A product, so that the derivatives are NaN too.
-        value = measure.exact(*operands, *parameters) * jnp.where(valid, 1, jnp.nan)
-        return with_slopes(jnp.where(value == 0, 0, value), value)  # no negative zero
-
-    def all_exact() -> Array:
-        members = _outcomes_last(givens, axes)
-        return _over_batch(functools.partial(exact, parameters), members, len(axes))
-
-    # On small input a shortcut only adds compilation; but traced input may be one of many.
-    size = math.prod(jnp.broadcast_shapes(*(values_of(given).shape for given in givens)))
-    small = size <= (16 if traced else 2048)
-    # Members cannot be picked out along an explicitly sharded axis.
-    sharded = any(any(jax.typeof(x).sharding.spec) for x in jax.tree.leaves(givens))
-    if measure.shortcut is None or small or sharded:
-        return all_exact()
-    fixed, fixed_parameters = lax.stop_gradient((givens, parameters))
-    operands = givens if measure.smooth_shortcut else (*fixed, *fixed_parameters)
-    estimate = measure.shortcut(*operands, axes=axes)
-    value = _repair(
-        lax.stop_gradient(estimate), functools.partial(exact, fixed_parameters), fixed, axes
-    )
+    if measure.shortcut is None or not all(x.size for x in jax.tree.leaves(givens)):
+        return _all_exact(measure, axes, givens, parameters)
+    if measure.smooth_shortcut:
+        estimate = measure.shortcut(*givens, axes=axes)
+        exact = functools.partial(_exact, measure, ())
+        value = _repair(lax.stop_gradient(estimate), exact, lax.stop_gradient(givens), axes)
+        return with_slopes(value, estimate.value)
     if not traced:
-        return value
-    return with_slopes(value, estimate.value if measure.smooth_shortcut else all_exact())
+        return _values(measure, axes, givens, parameters)
+
+    @jax.custom_batching.custom_vmap
+    def values(givens: Sequence[Given], parameters: Sequence[Array]) -> Array:
+        return _values(measure, axes, givens, parameters)
+
+    @values.def_vmap
+    def _as_one_batch(
+        _: int, mapped: list[Any], givens: Any, parameters: Any
+    ) -> tuple[Array, bool]:
+        if any(mapped[1]):  # shortcuts take scalar parameters
+            in_axes = jax.tree.map(lambda has_axis: 0 if has_axis else None, mapped)
+            each = jax.vmap(functools.partial(_all_exact, measure, axes), in_axes)
+            return each(givens, parameters), True
+        # Mapped member by member, the repair would run for all of them.
+        givens = jax.tree.map(lambda x, has_axis: x if has_axis else x[None], givens, mapped[0])
+        return values(givens, parameters), True
+
+    fast = values(*lax.stop_gradient((givens, parameters)))
+    return with_slopes(fast, _all_exact(measure, axes, givens, parameters))
 
 
-def _outcomes_last(givens: Sequence[Given], axes: Axes) -> Sequence[Given]:
-    return jax.tree.map(lambda x: jnp.moveaxis(x, axes, range(-len(axes), 0)), givens)
+def _values(
+    measure: Measure, axes: Axes, givens: Sequence[Given], parameters: Sequence[Array]
+) -> Array:
+    # On small input a shortcut only adds compilation, and members cannot be picked out along an
+    # explicitly sharded axis.
+    arrays = jax.tree.leaves(givens)
+    small = math.prod(jnp.broadcast_shapes(*(x.shape for x in arrays))) <= 2048
+    if measure.shortcut is None or small or any(any(jax.typeof(x).sharding.spec) for x in arrays):
+        return _all_exact(measure, axes, givens, parameters)
+    estimate = measure.shortcut(*givens, *parameters, axes=axes)
+    return _repair(estimate, functools.partial(_exact, measure, parameters), givens, axes)
+
+
+def _exact(measure: Measure, parameters: Sequence[Array], *members: Given) -> Array:
+    valid = jnp.stack([is_valid(member) for member in members]).all()
+    if measure.of_counts:
+        valid &= (values_of(members[0]) % 1 == 0).all()
+    operands = members if measure.of_counts else map(normalize, members)
+    # A product, so that the derivatives are NaN too.
+    value = measure.exact(*operands, *parameters) * jnp.where(valid, 1, jnp.nan)
+    return with_slopes(jnp.where(value == 0, 0, value), value)  # no negative zero
+
+
+def _all_exact(
+    measure: Measure, axes: Axes, givens: Sequence[Given], parameters: Sequence[Array]
+) -> Array:
+    members = jax.tree.map(lambda x: jnp.moveaxis(x, axes, range(-len(axes), 0)), givens)
+    return _over_batch(functools.partial(_exact, measure, parameters), members, len(axes))
 
 
 def _over_batch(function: Callable[..., Array], givens: Sequence[Given], ndim: int) -> Array:
     """Apply `function` to each member. An operand that is broadcast is not copied."""
-    lengths = [values_of(given).shape[0] for given in givens]
-    if values_of(givens[0]).ndim == ndim:
+    arrays, tree = jax.tree.flatten(givens)
+    shape = jnp.broadcast_shapes(*(x.shape for x in arrays))
+    if len(shape) == ndim:
         return function(*givens)
-    axes = [None if n == 1 and set(lengths) != {1} else 0 for n in lengths]
-    givens = [
-        jax.tree.map(lambda x: x[0], given) if axis is None else given
-        for given, axis in zip(givens, axes, strict=True)
-    ]
-    return jax.vmap(lambda *members: _over_batch(function, members, ndim), axes)(*givens)
+    mapped = [x if len(x) == shape[0] else None for x in arrays]
+
+    def inner(slices: list[Array | None]) -> Array:
+        members = (x[0] if part is None else part for x, part in zip(arrays, slices, strict=True))
+        return _over_batch(function, jax.tree.unflatten(tree, members), ndim)
+
+    if math.prod(shape) < LARGE or not on_one_cpu():
+        return jax.vmap(inner)(mapped)
+    # Blocks stay in cache, in the backward pass too. A remainder would be compiled separately.
+    width = max(1, BLOCK // math.prod(shape[1:]))
+    width = next((w for w in range(width, width // 4, -1) if shape[0] % w == 0), width)
+    return lax.map(jax.checkpoint(inner, prevent_cse=False), mapped, batch_size=width)
+
+
+def on_one_cpu() -> bool:
+    return jax.default_backend() == "cpu" and jax.device_count() == 1
 
 
 def _repair(
@@ -91,29 +128,30 @@ def _repair(
 ) -> Array:
     """Recompute the members that lost over 30% of their digits, and only those."""
     value, scale = estimate
-    trusted = (value >= scale * float(jnp.finfo(value.dtype).eps) ** 0.3) & (scale < jnp.inf)
+    trusted = scale < jnp.inf
+    if value.ndim == scale.ndim:  # pointwise values are only as accurate as their scale anyway
+        trusted &= value >= scale * float(jnp.finfo(value.dtype).eps) ** 0.3
     # Listing the doubtful members by groups is far cheaper than `nonzero` over the whole batch.
-    group = min(16, value.size)
-    doubtful = jnp.pad(~trusted.ravel(), (0, -value.size % group)).reshape(-1, group)
+    group = min(16, trusted.size)
+    doubtful = jnp.pad(~trusted.ravel(), (0, -trusted.size % group)).reshape(-1, group)
     counted = doubtful.sum(1, dtype=jnp.int32).cumsum()
     size = math.prod(values_of(givens[0]).shape[axis] for axis in axes)
-    width = max(1, min(math.isqrt(value.size), BLOCK // size))
+    width = max(1, min(math.isqrt(trusted.size), BLOCK // size))
 
     def recompute(rank: Array) -> tuple[Array, Array]:
         """The position and exact value of the doubtful member that has this many before it."""
         row = jnp.searchsorted(counted, rank, side="right")
         from_end = doubtful[row, ::-1].cumsum(dtype=jnp.int32) >= counted[row] - rank
         position = row.astype(int) * group + group - 1 - from_end.argmax()
-        index = jnp.unravel_index(position, value.shape)
+        index = jnp.unravel_index(position, trusted.shape)
 
         def pick(x: Array) -> Array:
             batch = iter(index)
-            return x[
-                tuple(
-                    slice(None) if axis in axes else next(batch) * (x.shape[axis] > 1)
-                    for axis in range(-x.ndim, 0)
-                )
-            ].transpose([sorted(axes).index(axis) for axis in axes])
+            where = (
+                slice(None) if axis in axes else next(batch) * (x.shape[axis] > 1)
+                for axis in range(-x.ndim, 0)
+            )
+            return x[tuple(where)]
 
         return position, exact(*jax.tree.map(pick, givens))
 
@@ -121,4 +159,5 @@ def _repair(
         positions, mended = jax.vmap(recompute)(block * width + jnp.arange(width, dtype=jnp.int32))
         return values.at[positions].set(mended, mode="drop")  # spare ranks fall past the end
 
-    return lax.fori_loop(0, -(-counted[-1] // width), step, value.ravel()).reshape(value.shape)
+    members = value.reshape(-1, *value.shape[trusted.ndim :])
+    return lax.fori_loop(0, -(-counted[-1] // width), step, members).reshape(value.shape)

@@ -3,6 +3,7 @@
 Nothing here has batch axes: the callers `vmap`.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -147,12 +148,15 @@ def _sharpen(probs: Array, logs: Array) -> tuple[Array, Array]:
     return jnp.where(dominant, 1 - rest, probs), jnp.where(dominant, jnp.log1p(-rest), logs)
 
 
+def _polynomial(x: Array, coefficients: list[float]) -> Array:
+    """A power series, lowest power first. Float32 needs about half the terms."""
+    kept = coefficients if x.dtype.itemsize > 4 else coefficients[:8]
+    return functools.reduce(lambda total, coefficient: total * x + coefficient, kept[::-1])
+
+
 def exp_remainder(x: Array) -> Array:
     """(eˣ − 1 − x) / x², to full precision for |x| ≤ SERIES_RADIUS."""
-    result = jnp.zeros_like(x)
-    for power in range(15 if x.dtype.itemsize > 4 else 9, 1, -1):
-        result = result * x + 1 / math.factorial(power)
-    return result
+    return _polynomial(x, [1 / math.factorial(k + 2) for k in range(14)])
 
 
 def log_ratio(p: Distribution, q: Distribution) -> Array:
@@ -160,7 +164,10 @@ def log_ratio(p: Distribution, q: Distribution) -> Array:
     rough = p.logs - q.logs
     middling = (p.probs < DOMINANT) & (jnp.minimum(p.probs, q.probs) > underflow_level(rough))
     close = middling & (jnp.abs(rough) < SERIES_RADIUS)
-    return with_slopes(jnp.where(close, jnp.log1p((p.probs - q.probs) / q.probs), rough), rough)
+    # 2 artanh(t) as a series, which vectorises where log1p does not; |t| < 1/4.
+    t = (p.probs - q.probs) / (p.probs + q.probs)
+    series = _polynomial(t * t, [2 / (2 * k + 1) for k in range(13)])
+    return with_slopes(jnp.where(close, t * series, rough), rough)
 
 
 def kl_terms(p: Distribution, q: Distribution, x: Array) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxent._arrays import Array
-from jaxent.information._engine import BLOCK
+from jaxent.information._engine import BLOCK, LARGE, on_one_cpu
 
 ALIGNMENT = 64  # bytes; JAX reads host memory in place only if it starts at such a boundary
 
@@ -21,8 +21,8 @@ ALIGNMENT = 64  # bytes; JAX reads host memory in place only if it starts at suc
 class HostRows:
     """A batch read where it lies, a block of members at a time.
 
-    `flat` is the aligned part of its memory, which begins `skipped` entries in. That misses a little
-    of the first and last blocks, so those come separately.
+    `flat` is the aligned part of its memory, which begins `skipped` entries in. That misses a
+    little of the first and last blocks, so those come separately.
     """
 
     flat: Array
@@ -45,7 +45,7 @@ class HostRows:
 def in_place(operands: Any, axes: tuple[int, ...]) -> Any:
     """Prepare the large arrays among `operands`, whose outcomes lie along `axes`."""
     arrays, ndim = jax.tree.leaves(operands), len(axes)
-    if not any(map(_is_large, arrays)) or jax.default_backend() != "cpu":
+    if not any(map(_is_large, arrays)) or not on_one_cpu():
         return operands
     batched = [array for array in arrays if array.ndim > ndim]
     width = BLOCK // math.prod(arrays[0].shape[axis] for axis in axes)
@@ -64,9 +64,7 @@ def in_place(operands: Any, axes: tuple[int, ...]) -> Any:
 def _is_large(array: Array) -> bool:
     # The upper bound keeps offsets within int32.
     return (
-        isinstance(array, np.ndarray)
-        and 4 * BLOCK <= array.size < 2**31
-        and array.flags.c_contiguous
+        isinstance(array, np.ndarray) and LARGE <= array.size < 2**31 and array.flags.c_contiguous
     )
 
 
@@ -90,12 +88,14 @@ def by_blocks(function: Callable[[Any], Array], operands: Any) -> Array:
     # Blocks overlap a little, so that all have one shape.
     starts = jnp.array(np.linspace(0, count - width, -(-count // width)).round(), jnp.int32)
 
-    def step(start: Array) -> Array:
-        return function(
-            tree.unflatten(x.block(start) if isinstance(x, HostRows) else x for x in leaves)
-        )
+    @jax.jit  # traced once, for its shape and for the loop
+    def measure(start: Array) -> Array:
+        blocks = (x.block(start) if isinstance(x, HostRows) else x for x in leaves)
+        return function(jax.tree.unflatten(tree, blocks))
 
-    blocks = lax.map(step, starts)
-    values = jnp.empty((count, *blocks.shape[2:]), blocks.dtype)
-    values = values.at[starts[:, None] + jnp.arange(width)].set(blocks)
-    return values.reshape(rows.batch + values.shape[1:])
+    def step(values: Array, start: Array) -> tuple[Array, None]:
+        return lax.dynamic_update_slice_in_dim(values, measure(start), start, 0), None
+
+    block = jax.eval_shape(measure, starts[0])
+    values, _ = lax.scan(step, jnp.empty((count, *block.shape[1:]), block.dtype), starts)
+    return values.reshape(rows.batch + block.shape[1:])

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -25,20 +25,21 @@ def evaluate(
     operands: Mapping[str, Any],
     axis: Axis,
     base: Any,
-    order: Any = None,
-    *,
+    *parameters: Any,
     outer: bool = False,
 ) -> jax.Array:
-    """Measure the named `operands` along `axis`; with `outer`, every pair of their rows."""
+    """Measure the named `operands` along `axis`; with `outer`, every pair of their rows.
+
+    The `parameters` are non-negative scalars that follow the operands.
+    """
     named = {name: _as_given(data, name) for name, data in operands.items()}
     givens = list(named.values())
     arrays = [values_of(given) for given in givens]
     axes = _outcome_axes(tuple(named), tuple(array.shape for array in arrays), axis, outer)
     base = as_base(base)
-    parameters = [] if order is None else [_as_scalar(order, "order", 0, math.inf)]
     dtype = float_dtype(*arrays)
     traced = is_traced(arrays, parameters, base)
-    wide = not jax.config.jax_enable_x64 and any(array.dtype.itemsize > 4 for array in arrays)
+    wide = float_dtype() == np.float32 and any(array.dtype.itemsize > 4 for array in arrays)
     if wide and traced:
         givens = [_narrow_given(given, name, axes) for name, given in named.items()]
     elif not traced and not outer:
@@ -60,7 +61,7 @@ def evaluate(
 @functools.partial(jax.jit, static_argnums=range(3, 9))
 def _compiled(
     givens: list[Any],
-    parameters: list[Array],
+    parameters: Sequence[Array],
     base: Array | None,
     measure: Measure,
     axes: tuple[int, ...],
@@ -94,7 +95,7 @@ def _compiled(
 
 
 def as_base(base: Any) -> Any:
-    return None if base is None else _as_scalar(base, "base", math.nextafter(1, 2), 1e38)
+    return None if base is None else as_scalar(base, "base", math.nextafter(1, 2), 1e38)
 
 
 def in_base(nats: Array, base: Any) -> Array:
@@ -104,7 +105,7 @@ def in_base(nats: Array, base: Any) -> Array:
     return nats / jnp.log(jnp.where(valid, base, jnp.nan).astype(nats.dtype))
 
 
-def _as_scalar(value: Any, name: str, lowest: float, highest: float) -> Any:
+def as_scalar(value: Any, name: str, lowest: float, highest: float) -> Any:
     array = as_real(value, name)
     if array.ndim:
         raise ValueError(
@@ -213,8 +214,8 @@ def _explain(given: Given, name: str, axes: tuple[int, ...], of_counts: bool) ->
         check_weights(values, name, " Log-probabilities go in jaxent.Logits.")
         if of_counts and (wrong := values % 1 != 0).any():
             raise ValueError(
-                f"{_first(name, values, wrong)}, but must be a whole number: the correction depends "
-                "on the sample size, so pass counts, not probabilities."
+                f"{_first(name, values, wrong)}, but must be a whole number: the correction "
+                "depends on the sample size, so pass counts, not probabilities."
             )
         massless, cause = (values == 0).all(axes, keepdims=True), "every entry is zero"
     if massless.any():
@@ -223,6 +224,6 @@ def _explain(given: Given, name: str, axes: tuple[int, ...], of_counts: bool) ->
             index[axis] = ":"
         cause = cause if values.size else "it is empty"
         raise ValueError(
-            f"{name}[{', '.join(index)}] has no mass to normalise: {cause}. A distribution needs at "
-            "least one possible outcome."
+            f"{name}[{', '.join(index)}] has no mass to normalise: {cause}. A distribution needs "
+            "at least one possible outcome."
         )

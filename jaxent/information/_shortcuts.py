@@ -61,18 +61,13 @@ def _unless_negative(given: Given, axes: Axes, value: Array) -> Array:
 def _unless_q_vanishes(p: Given, q: Given, axes: Axes, value: Array) -> Array:
     """NaN where q is negative, or at or near zero on an outcome that p allows."""
     values = values_of(q)
-    if isinstance(q, Logits):
-        level = float(jnp.finfo(values.dtype).min)
-        vanishes = lambda: values - values.max(axes, keepdims=True) < level  # noqa: E731
-        suspect = values.min(axes) - values.max(axes) < level
-    else:
-        level = underflow_level(values)
-        vanishes = lambda: values < level  # noqa: E731
-        suspect = values.min(axes) < level
-        value = _unless_negative(q, axes, value)
+    level = underflow_level(values)
+    if isinstance(q, Logits):  # masked, or so far below the largest that the difference overflows
+        level = values.max(axes, keepdims=True).clip(0) + jnp.finfo(values.dtype).min
+    value = _unless_negative(q, axes, value)
     return lax.cond(
-        suspect.any(),
-        lambda: jnp.where((support_of(p) & vanishes()).any(axes), jnp.nan, value),
+        (values.min(axes, keepdims=True) < level).any(),
+        lambda: jnp.where((support_of(p) & (values < level)).any(axes), jnp.nan, value),
         lambda: value,
     )
 
@@ -126,6 +121,26 @@ def marginal_entropies(table: Given, terms: Sequence[tuple[int, Axes]], axes: Ax
         for sign, summed in terms
     ]
     return Estimate(sum(sign * h.value for sign, h in parts), sum(h.scale for _, h in parts))
+
+
+def pointwise(table: Given, *, axes: Axes) -> Estimate:
+    w = _weigh(table, axes)
+    rows, columns = (w.values.sum(axis, keepdims=True) for axis in axes)
+    value = jnp.log(w.values / rows * (jnp.expand_dims(w.total, axes) / columns))
+    faint = support_of(table) & (w.values < float(jnp.finfo(value.dtype).tiny) ** 0.5)
+    scale = _unless_negative(table, axes, jnp.where(faint.any(axes), jnp.inf, w.total / w.total))
+    return Estimate(jnp.where(w.values == 0, -jnp.inf, value), scale)
+
+
+def hartley_entropy(p: Given, *, axes: Axes) -> Estimate:
+    total = _unless_negative(p, axes, _weigh(p, axes).total)
+    return Estimate(jnp.log(support_of(p).sum(axes).astype(total.dtype)), total / total)
+
+
+def min_entropy(p: Given, *, axes: Axes) -> Estimate:
+    total = _unless_negative(p, axes, _weigh(p, axes).total)
+    value = jnp.log(total if isinstance(p, Logits) else total / p.max(axes))
+    return Estimate(value, 1 + value)
 
 
 def renyi(*operands: Any, axes: Axes) -> Estimate:

@@ -1,12 +1,14 @@
 """The families of Rényi and Tsallis, which weight rare against common outcomes by an order α."""
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxent._arrays import Array
+from jaxent._arrays import Array, is_traced
 from jaxent.information import _shortcuts
 from jaxent.information._engine import Measure
 from jaxent.information._exact import (
@@ -20,7 +22,7 @@ from jaxent.information._exact import (
     underflow_level,
     with_slopes,
 )
-from jaxent.information._inputs import Axis, evaluate
+from jaxent.information._inputs import Axis, as_scalar, evaluate
 from jaxent.information._shortcuts import Axes, Estimate
 
 
@@ -28,12 +30,11 @@ def _divergence_from(p: Distribution, q: Distribution, order: Array, normalized:
     """log(Σ p^α q^(1−α)) / (α − 1), for a distribution q or for the counting measure q = 1."""
     shared = p.support & q.support
     x = jnp.where(shared, log_ratio(p, q), 0)
-    alpha = jnp.where(order == jnp.inf, 2, order)
-    t = alpha - 1
+    unbounded = order > 1e20  # the limit, to within rounding
+    alpha = jnp.where(unbounded, 2, order)
+    t, low = alpha - 1, alpha < 0.5
     divisor = jnp.where(t == 0, 1, t)
-    exponents = jnp.where(shared, p.logs + t * x, -jnp.inf)
-    if normalized:
-        exponents = jnp.where(shared & (alpha < 0.5), q.logs + alpha * x, exponents)
+    exponents = jnp.where(shared, jnp.where(low, q.logs + alpha * x, p.logs + t * x), -jnp.inf)
     # Off the shared support a term is zero, but at these two orders it has finite derivatives.
     squared = (alpha == 2) & q.support & ~p.support & (q.probs > underflow_level(x))
     edge = jnp.where(squared, p.probs**2 / jnp.where(squared, q.probs, 1), 0)
@@ -46,13 +47,13 @@ def _divergence_from(p: Distribution, q: Distribution, order: Array, normalized:
     if normalized:
         direct = (powers - alpha * p.probs) / divisor + q.probs
         # Low orders mirror high ones: (1 − α) D_α(p‖q) = α D_(1−α)(q‖p).
-        low = alpha < 0.5
-        pick = functools.partial(jnp.where, low)
-        a, b, y, s = jax.tree.map(pick, (q, p, -x, -alpha), (p, q, x, t))
-        shannon, factor = kl_terms(a, b, y), pick(-alpha / divisor, 1)
+        a, b, y, s = jax.tree.map(
+            functools.partial(jnp.where, low), (q, p, -x, -alpha), (p, q, x, t)
+        )
+        shannon, factor = kl_terms(a, b, y), jnp.where(low, -alpha / divisor, 1)
     else:
         direct = (powers - p.probs) / divisor
-        a, y, s, shannon, factor = p, x, t, p.probs * x, 1
+        a, y, s, shannon, factor = p, x, t, p.probs * x, jnp.ones_like(t)
     close = shared & (jnp.abs(s * y) < SERIES_RADIUS)
     small = jnp.where(close, s * y, 0)
     series = factor * (shannon + a.probs * y * small * exp_remainder(small))
@@ -63,7 +64,7 @@ def _divergence_from(p: Distribution, q: Distribution, order: Array, normalized:
     excess = jnp.where(near, jnp.where(close, series, direct).sum(), 0)
 
     value = jnp.where(near, excess / _expm1_ratio(jnp.log1p(t * excess)), log_sum / divisor)
-    value = jnp.where(order == jnp.inf, jnp.where(shared, x, -jnp.inf).max(), value)
+    value = jnp.where(unbounded, jnp.where(shared, x, -jnp.inf).max(), value)
     infinite = jnp.where(order < 1, ~shared.any(), forbids(p, q))
     return with_slopes(jnp.where(infinite & (order >= 0), jnp.inf, value), value)
 
@@ -90,14 +91,43 @@ def _to_tsallis(renyi: Array, order: Array) -> Array:
     return finite * renyi * _expm1_ratio(jnp.where(finite, 1 - order, 0) * renyi)
 
 
-def _tsallis_shortcut(p: Given, order: Array, *, axes: Axes) -> Estimate:
-    renyi, scale = _shortcuts.renyi(p, order, axes=axes)
+# The general shortcut is 0/0 at these orders, which would send every member the slow way.
+_LIMITS: dict[tuple[int, float | None], Callable[..., Estimate]] = {
+    (1, 0): _shortcuts.hartley_entropy,
+    (1, 1): _shortcuts.entropy,
+    (1, math.inf): _shortcuts.min_entropy,
+    (2, 1): _shortcuts.kl,
+}
+
+
+def _shortcut(limit: float | None, *operands: Any, axes: Axes) -> Estimate:
+    givens = operands[:-1]
+    special = _LIMITS.get((len(givens), limit))
+    return special(*givens, axes=axes) if special else _shortcuts.renyi(*operands, axes=axes)
+
+
+def _tsallis_shortcut(limit: float | None, p: Given, order: Array, *, axes: Axes) -> Estimate:
+    renyi, scale = _shortcut(limit, p, order, axes=axes)
     return Estimate(_to_tsallis(renyi, order), scale * jnp.exp((1 - order) * renyi))
 
 
-_ENTROPY = Measure(_entropy, _shortcuts.renyi)
-_DIVERGENCE = Measure(_divergence, _shortcuts.renyi)
-_TSALLIS = Measure(lambda p, order: _to_tsallis(_entropy(p, order), order), _tsallis_shortcut)
+def _tsallis(p: Distribution, order: Array) -> Array:
+    return _to_tsallis(_entropy(p, order), order)
+
+
+@functools.cache
+def _measure(exact: Callable[..., Array], limit: float | None) -> Measure:
+    return Measure(
+        exact, functools.partial(_tsallis_shortcut if exact is _tsallis else _shortcut, limit)
+    )
+
+
+def _at_order(
+    exact: Callable[..., Array], operands: dict, order: Any, axis: Axis, base: Any
+) -> jax.Array:
+    order = as_scalar(order, "order", 0, math.inf)
+    limit = order if not is_traced(order) and order in (0, 1, math.inf) else None
+    return evaluate(_measure(exact, limit), operands, axis, base, order)
 
 
 def renyi_entropy(p: Any, order: float, *, base: float | None = None, axis: Axis = -1) -> jax.Array:
@@ -117,7 +147,7 @@ def renyi_entropy(p: Any, order: float, *, base: float | None = None, axis: Axis
         ...     print(f"{renyi_entropy([2, 1, 1, 0], order, base=2):.3f}", end=" ")
         1.585 1.500 1.415 1.000
     """
-    return evaluate(_ENTROPY, {"p": p}, axis, base, order)
+    return _at_order(_entropy, {"p": p}, order, axis, base)
 
 
 def tsallis_entropy(
@@ -132,7 +162,7 @@ def tsallis_entropy(
         >>> print(tsallis_entropy([2, 1, 1], 2).round(3))
         0.625
     """
-    return evaluate(_TSALLIS, {"p": p}, axis, base, order)
+    return _at_order(_tsallis, {"p": p}, order, axis, base)
 
 
 def renyi_divergence(
@@ -148,4 +178,4 @@ def renyi_divergence(
         >>> print(renyi_divergence([1, 1], [1, 3], float("inf"), base=2).round(3))
         1.0
     """
-    return evaluate(_DIVERGENCE, {"p": p, "q": q}, axis, base, order)
+    return _at_order(_divergence, {"p": p, "q": q}, order, axis, base)

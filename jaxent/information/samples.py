@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -53,7 +53,8 @@ def contingency(
     if not columns:
         raise ValueError("contingency needs at least one column.")
     named = {f"columns[{i}]": as_categories(column) for i, column in enumerate(columns)}
-    sizes = np.broadcast_to(np.array(n_categories, object), np.shape(n_categories) or len(columns))
+    sizes: Any = n_categories
+    sizes = sizes if np.ndim(sizes) else [sizes] * len(columns)
     if len(sizes) != len(columns):
         raise ValueError(f"n_categories has length {len(sizes)}, for {len(columns)} columns.")
     n_samples = math.prod(named["columns[0]"].shape[:1])
@@ -123,13 +124,7 @@ def information_gain(
         codes, size = _code_matrix(X, n_categories)
         scores = _traced_scores(codes, labels, (size, len(classes)), _for_tracing(weights, dtype))
     else:
-        label, columns = Label.of(labels, weights), _host_columns(X, n_categories)
-        if isinstance(columns, SparseColumns):
-            scores = columns.scores(label)
-        else:
-            scores = np.hstack(
-                [np.empty((2, 0)), *(dense_scores(*group, label) for group in columns)]
-            )
+        scores = _host_scores(_host_columns(X, n_categories), Label.of(labels, weights))
     gain, entropy = scores.reshape(2, *X.shape[1:])
     if ratio:
         return _finish(gain / (entropy + (entropy == 0)), None, dtype)
@@ -166,17 +161,28 @@ def pairwise_mutual_information(
         return _finish((pairs + pairs.T) / 2, base, dtype)
     columns = _host_columns(X, n_categories)
     upper = np.zeros((n_columns, n_columns))
-    if isinstance(columns, SparseColumns):
-        for j in range(n_columns):
-            upper[j, j:] = columns.scores(Label.of(columns.codes(j, n_samples), weights))[0, j:]
-    else:
-        groups = list(columns)
-        for j in range(n_columns):
-            (first, size), *rest = groups
-            label = Label.of(first[0].astype(np.intp), weights)
-            upper[j, j:] = np.hstack([dense_scores(*group, label)[0] for group in groups])
-            groups = [(first[1:], size), *rest] if len(first) > 1 else rest
+    for j, (first, rest) in enumerate(_each_with_the_rest(columns, n_samples)):
+        upper[j, j:] = _host_scores(rest, Label.of(first, weights))[0, j - n_columns :]
     return _finish(upper + np.triu(upper, 1).T, base, dtype)
+
+
+def _host_scores(columns: Any, label: Label) -> np.ndarray:
+    if isinstance(columns, SparseColumns):
+        return columns.scores(label)
+    return np.hstack(
+        [np.empty((2, 0)), *(dense_scores(codes, size, label) for codes, size in columns)]
+    )
+
+
+def _each_with_the_rest(columns: Any, n_samples: int) -> Iterator[tuple[np.ndarray, Any]]:
+    """The codes of each column, with columns that include it and all that follow it."""
+    if isinstance(columns, SparseColumns):
+        yield from ((columns.codes(j, n_samples), columns) for j in range(columns.n_columns))
+        return
+    groups = list(columns)
+    for g, (codes, size) in enumerate(groups):
+        for j, column in enumerate(codes):
+            yield column.astype(np.intp), [(codes[j:], size), *groups[g + 1 :]]
 
 
 _traced_table = jax.jit(_traced_counts.table, static_argnums=1)
@@ -227,8 +233,8 @@ def _for_tracing(weights: Array | None, dtype: np.dtype) -> Array | None:
 def _declared_size(size: int | None, name: str) -> int:
     if size is None:
         raise ValueError(
-            f"{name} is traced, so its categories cannot be looked up. Pass codes from 0, and their "
-            f"number as {'n_classes' if name == 'y' else 'n_categories'}."
+            f"{name} is traced, so its categories cannot be looked up. Pass codes from 0, and "
+            f"their number as {'n_classes' if name == 'y' else 'n_categories'}."
         )
     if operator.index(size) < 1:
         raise ValueError(f"{name} needs at least one category, but {size} were declared.")

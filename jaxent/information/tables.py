@@ -11,7 +11,7 @@ from jaxent._arrays import Array
 from jaxent.information._engine import Measure
 from jaxent.information._exact import Distribution, Given, kl, log_ratio, with_slopes
 from jaxent.information._inputs import Axis, evaluate
-from jaxent.information._shortcuts import Axes, Estimate, marginal_entropies
+from jaxent.information._shortcuts import Axes, Estimate, marginal_entropies, pointwise
 from jaxent.information.distributions import ENTROPY
 
 X_Y, X_Y_Z = (-2, -1), (-3, -2, -1)
@@ -81,7 +81,8 @@ _CONDITIONAL_INFORMATION = Measure(
     _conditional_information,
     functools.partial(marginal_entropies, terms=[(1, (-2,)), (1, (-3,)), (-1, ()), (-1, (-3, -2))]),
 )
-_POINTWISE, _NORMALIZED_POINTWISE = Measure(_pointwise), Measure(_normalized_pointwise)
+_POINTWISE = Measure(_pointwise, pointwise)
+_NORMALIZED_POINTWISE = Measure(_normalized_pointwise)
 _AVERAGES: dict[str, Callable[..., Array]] = {
     "arithmetic": lambda x, y: (x + y) / 2,
     "geometric": lambda x, y: jnp.sqrt(x) * jnp.sqrt(y),

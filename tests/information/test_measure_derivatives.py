@@ -76,7 +76,7 @@ def test_js_of_masked_logits_and_at_a_shared_zero():
         assert_derivatives(got(np.array(z)), want(np.maximum(z, -70)))
     p, q = np.array([0.0, 1, 2]), np.array([0.0, 5, 2])
     slopes = jax.jit(jax.grad(js))(limit(p), q + 1e-90)
-    assert_allclose(jax.grad(info.js_divergence)(p, q), slopes, rtol=1e-9)
+    assert_allclose(jax.jit(jax.grad(info.js_divergence))(p, q), slopes, rtol=1e-9)
 
 
 def test_mutual_information_along_an_empty_row():
@@ -141,11 +141,13 @@ def test_a_hessian_through_tiny_probabilities():
 
 
 def test_a_bad_member_has_a_nan_gradient_and_spoils_no_other():
-    p = np.random.default_rng(1).random((3, 20))
+    p = np.random.default_rng(1).random((3, 400_000))  # large enough to go by blocks
     p[1, 0] = -1
     gradient = jax.grad(lambda p: info.entropy(p).sum())(p)
     assert np.isnan(gradient[1]).any()
-    assert_allclose(gradient[::2], jax.jit(jax.vmap(jax.grad(entropy)))(p[::2]), rtol=1e-9)
+    assert_allclose(
+        gradient[::2], jax.jit(jax.vmap(jax.grad(entropy)))(p[::2]), rtol=1e-9, atol=1e-18
+    )
 
 
 def test_pairwise_kl_has_the_slopes_of_its_entries():

@@ -71,6 +71,21 @@ def test_pairwise_kl_is_precise_at_the_edges(dtype, logits):
     assert_precise(np.asarray(got), want.reshape(len(p), len(q)), dtype)
 
 
+def test_pointwise_mutual_information_of_a_large_batch():
+    tables = np.random.default_rng(6).random((300, 2, 4))
+    tables[1, 0], tables[2, 0, 0], tables[3, 0, 0], tables[4] = 0, 0, 1e-320, 1e300 * tables[4]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        want = np.log(tables) - np.log(tables.sum(1))[:, None] - np.log(tables.sum(2))[..., None]
+    want = np.where(tables > 0, want + np.log(tables.sum((1, 2)))[:, None, None], -np.inf)
+    assert_allclose(info.pointwise_mutual_information(tables), want, atol=1e-12)
+
+
+def test_sweeping_the_order():
+    p, orders = np.array([2.0, 1, 1, 0]), np.array([0, 1, 2, 1.7e308, np.inf, -1])
+    got = jax.vmap(lambda order: info.renyi_entropy(p, order, base=2))(orders)
+    assert_allclose(got, [np.log2(3), 1.5, np.log2(8 / 3), 1, 1, np.nan], rtol=1e-14)
+
+
 def test_closed_forms_in_bits():
     a, b, c = [1 / 2, 1 / 2], [1 / 4, 3 / 4], [1 / 8, 7 / 8]
     want = [np.log2(4 / 3) / 2, np.log2(16 / 7) / 2, 7 / 8 * np.log2(7) - 2]
@@ -157,7 +172,7 @@ def test_64_bit_input_with_x64_off():
 @pytest.mark.parametrize("name", ["cross_entropy", "js_divergence", "kl_divergence"])
 def test_a_bad_member_is_nan_when_traced_and_named_when_not(name):
     measure = getattr(info, name)
-    p, q = np.random.default_rng(4).random((2, 11, 20))
+    p, q = np.random.default_rng(4).random((2, 11, 200))
     p[:, 0] = 0  # must not hide what q holds there
     for row, bad in enumerate([-1e-3, np.nan, np.inf]):
         p[row, 1] = q[row + 5, 0] = bad

@@ -82,7 +82,7 @@ def total_correlation(p):
 
 
 def straining_pairs(dtype, logits):
-    """Two batches [members, 8]: ordinary, sparse, peaked, nearly equal and at the ends of the range."""
+    """Two batches [members, 8]: ordinary, sparse, peaked, nearly equal, huge and tiny."""
     rng, info = np.random.default_rng(0), np.finfo(dtype)
     p, q = rng.random((2, 8)) + 0.1
     first, second = np.eye(8)[:2]
