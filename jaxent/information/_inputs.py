@@ -38,8 +38,8 @@ def evaluate(
     axes = _outcome_axes(tuple(named), tuple(array.shape for array in arrays), axis, outer)
     base = as_base(base)
     dtype = float_dtype(*arrays)
-    traced = is_traced(arrays, parameters, base)
     wide = float_dtype() == np.float32 and any(array.dtype.itemsize > 4 for array in arrays)
+    traced = is_traced(arrays, parameters, base, _probe() if wide else None)
     if wide and traced:
         givens = [_narrow_given(given, name, axes) for name, given in named.items()]
     elif not traced and not outer:
@@ -56,6 +56,12 @@ def evaluate(
         for name, given in named.items():
             _explain(given, name, axes, measure.of_counts)
     return result
+
+
+@jax.jit
+def _probe() -> int:
+    """A tracer inside `jit`, where even constants would be compiled outside any x64 scope."""
+    return 0
 
 
 @functools.partial(jax.jit, static_argnums=range(3, 9))
@@ -178,7 +184,7 @@ def narrow(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
 
 
 def _narrow_given(given: Given, name: str, axes: tuple[int, ...]) -> Given:
-    """A 64-bit constant beside a traced operand, with x64 off."""
+    """A 64-bit constant under a transformation, with x64 off."""
     if is_traced(given):
         return given
     values, info = np.asarray(values_of(given), float), np.finfo(np.float32)

@@ -50,8 +50,18 @@ def _weigh(given: Given, axes: Axes) -> _Weights:
     return _Weights(values, logs, finite_logs, total, math.log(size))
 
 
+def _sum(terms: Array, axes: Axes) -> Array:
+    """A sum, or NaN if it overflows.
+
+    The `where` also ends the fused pass. Without it XLA takes in the arithmetic that follows, and
+    runs six times slower on a CPU once there are more than about 16,000 members.
+    """
+    total = terms.sum(axes)
+    return jnp.where(jnp.isfinite(total), total, jnp.nan)
+
+
 def _mean(weights: _Weights, values: Array, axes: Axes) -> Array:
-    return (weights.values * values).sum(axes) / weights.total
+    return _sum(weights.values * values, axes) / weights.total
 
 
 def _unless_negative(given: Given, axes: Axes, value: Array) -> Array:
@@ -108,7 +118,7 @@ def js(p: Given, q: Given, *, axes: Axes) -> Estimate:
     )
     tiny = jnp.finfo(a.dtype).tiny
     mixture = (a + b) / 2 + tiny
-    value = (a * jnp.log(a / mixture + tiny) + b * jnp.log(b / mixture + tiny)).sum(axes) / 2
+    value = _sum(a * jnp.log(a / mixture + tiny) + b * jnp.log(b / mixture + tiny), axes) / 2
     value = jnp.where(value > math.log(2), math.log(2) + 0 * value, value)
     return Estimate(_unless_negative(p, axes, _unless_negative(q, axes, value)), 1 + value)
 
@@ -150,7 +160,7 @@ def renyi(*operands: Any, axes: Axes) -> Estimate:
         (_weigh(given, axes), power)
         for given, power in zip(givens, (order, 1 - order), strict=False)
     ]
-    total = jnp.exp(sum(power * w.logs for w, power in parts)).sum(axes)
+    total = _sum(jnp.exp(sum(power * w.logs for w, power in parts)), axes)
     value = jnp.log(total) - sum(power * jnp.log(w.total) for w, power in parts)
     scale = 1 + jnp.abs(value)
     info = jnp.finfo(total.dtype)

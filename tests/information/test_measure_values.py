@@ -163,7 +163,7 @@ def test_64_bit_input_with_x64_off():
     with jax.enable_x64(False):
         assert info.kl_divergence([1.0, 1], [1, 1e-60]).dtype == np.float32
         assert_allclose(info.kl_divergence([1.0, 1], [1, 1e-60]), np.log(1e30 / 2), rtol=1e-6)
-        assert_allclose(jax.jit(lambda: info.entropy([2**32, 2**32]))(), np.log(2), rtol=1e-6)
+        assert_allclose(jax.jit(lambda: info.entropy([2**32] * 3000))(), np.log(3000), rtol=1e-6)
         assert_allclose(jax.jit(lambda p: info.kl_divergence(p, logits))(np.ones(2)), want, 1e-5)
         with pytest.raises(ValueError, match=r"q\[1\].*jax_enable_x64"):
             jax.jit(lambda p: info.kl_divergence(p, [1, 1e-60]))(np.ones(2))
