@@ -1,7 +1,7 @@
 """The edge of the library: data as users hold it becomes arrays here."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 # Host data stays in NumPy until a jitted function takes it: an eager `jnp` call costs as much as
 # solving a small problem.
 Array = Any
+T = TypeVar("T")
 
 HIGHEST = jax.lax.Precision.HIGHEST
 
@@ -66,3 +67,31 @@ def float_dtype(*arrays: Array) -> np.dtype:
     """
     sizes = [a.dtype.itemsize for a in arrays if a.dtype.kind in "fV"]  # bfloat16 is kind V
     return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) > 4 else np.float32)
+
+
+def namespace(*arrays: Any) -> Any:
+    """NumPy while all the data is on the host, otherwise `jax.numpy`."""
+    return jnp if any(isinstance(a, jax.Array) for a in arrays) else np
+
+
+def to_host_if_small(array: Array) -> Array:
+    """Small concrete JAX arrays as NumPy, which checks them without a dispatch or a compilation."""
+    concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+    return np.asarray(array) if concrete and array.size <= 2**16 else array
+
+
+def dot(a: Array, b: Array) -> jax.Array:
+    """A matrix product at full precision: a GPU's float32 default keeps only three digits."""
+    return jnp.matmul(a, b, precision=HIGHEST)
+
+
+def static(default: Any = dataclasses.MISSING) -> Any:
+    """A pytree field that is part of the structure: a new value recompiles."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def pytree(cls: type[T]) -> type[T]:
+    """Make a class an immutable pytree."""
+    frozen: Any = dataclasses.dataclass(frozen=True, eq=False)(cls)
+    return jax.tree_util.register_dataclass(frozen)

@@ -1,0 +1,176 @@
+"""The pieces of the theorem, each computed by its own formula.
+
+Contexts x have shares p̃(x), and outcomes y have features f(x, y) and a prior q(y|x). Logarithms
+are natural. A problem keeps its features less a per-context offset and its targets less the mean
+of that offset, which changes nothing here but `log_partition` and `moments`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxent._arrays import Array, as_real, dot
+from jaxent._checks import check_shape
+from jaxent.problem import Problem
+
+
+def flat_weights(weights: Any, problem: Problem, name: str = "weights") -> Array:
+    weights = as_real(weights, name)
+    scalar = [()] if problem.features.size == 1 else []
+    check_shape(weights, name, problem.weight_shape, (problem.features.size,), *scalar)
+    return weights.astype(problem.dtype).ravel()
+
+
+def _table(probs: Any, problem: Problem) -> Array:
+    probs = as_real(probs, "probs")
+    check_shape(probs, "probs", problem.features.rows)
+    return probs.astype(problem.dtype).reshape(problem.shape)
+
+
+def _of_weights(
+    formula: Callable[[Array, Problem], jax.Array],
+) -> Callable[[Any, Problem], jax.Array]:
+    """Compile a formula, and let it take the weights in any form."""
+    compiled = jax.jit(formula)
+
+    @functools.wraps(formula)
+    def piece(weights: Any, problem: Problem) -> jax.Array:
+        return compiled(flat_weights(weights, problem), problem)
+
+    return piece
+
+
+def _logits(weights: Array, problem: Problem) -> jax.Array:
+    """log q + w·f."""
+    scores = problem.features.scores(weights).reshape(problem.shape)
+    return scores if problem.log_prior is None else scores + problem.log_prior
+
+
+def _expected(probs: Array, problem: Problem) -> jax.Array:
+    """E_P f."""
+    return problem.features.moments((problem.shares[:, None] * probs).ravel())
+
+
+def _divergence(probs: Array, problem: Problem) -> jax.Array:
+    """D(P). An outcome of probability zero adds nothing to it or to its derivatives."""
+    shares = problem.shares[:, None]
+    nothing = (probs == 0) | (shares == 0)
+    log_ratio = jnp.log(jnp.where(nothing, 1, probs))
+    if problem.log_prior is not None:
+        log_ratio -= jnp.where(nothing, 0, problem.log_prior)
+    return jnp.sum(shares * probs * log_ratio)
+
+
+@_of_weights
+def log_probs(weights: Array, problem: Problem) -> jax.Array:
+    """log P_w(y|x) = log q(y|x) + w·f(x, y) − log Z_w(x): `[n]` or `[N, Y]`, `-inf` if masked."""
+    return jax.nn.log_softmax(_logits(weights, problem)).reshape(problem.features.rows)
+
+
+@_of_weights
+def probs(weights: Array, problem: Problem) -> jax.Array:
+    """P_w(y|x) = q(y|x)·exp(w·f(x, y)) / Z_w(x): `[n]` or `[N, Y]`.
+
+    To predict, pass fitted weights and a problem built from the new contexts.
+
+    >>> import jaxent
+    >>> print(jaxent.probs([0.0], jaxent.moment_problem([0, 1], prior=[1, 3])))
+    [0.25 0.75]
+    """
+    return jax.nn.softmax(_logits(weights, problem)).reshape(problem.features.rows)
+
+
+@_of_weights
+def log_partition(weights: Array, problem: Problem) -> jax.Array:
+    """log Z_w(x) = log Σ_y q(y|x)·exp(w·f(x, y)): a scalar, or `[N]` for a conditional problem."""
+    blocks = jnp.split(weights, np.cumsum([offset.shape[1] for offset in problem.offsets])[:-1])
+    offset = sum(map(dot, problem.offsets, blocks))
+    log_z = jax.nn.logsumexp(_logits(weights, problem), axis=1) + offset
+    return log_z.reshape(problem.features.rows[:-1])
+
+
+@_of_weights
+def moments(weights: Array, problem: Problem) -> jax.Array:
+    """E_P f = Σ p̃(x)·P_w(y|x)·f(x, y), shaped like the weights."""
+    expected = _expected(jax.nn.softmax(_logits(weights, problem)), problem)
+    return (expected + problem.mean_offset).reshape(problem.weight_shape)
+
+
+@_of_weights
+def dual(weights: Array, problem: Problem) -> jax.Array:
+    """Ψ(w) = R(w) − Σ p̃(x)·log Z_w(x), where R(w) = w·b for exact targets b.
+
+    In general R(w) = Σ min(w·lower, w·upper) − ½ Σ v·w². Ψ is concave. Its gradient is the gap
+    b − E_P f, and its Hessian is minus the covariance of the features.
+
+    >>> import jax, jaxent
+    >>> coin = jaxent.moment_problem([0, 1], counts=[2, 8])
+    >>> print(jax.grad(jaxent.dual)(0.0, coin).round(6), jax.hessian(jaxent.dual)(0.0, coin))
+    0.3 -0.25
+    """
+    log_z = jax.nn.logsumexp(_logits(weights, problem), axis=1)
+    return problem.bounds.reward(weights) - jnp.sum(problem.shares * log_z)
+
+
+@_of_weights
+def log_likelihood(weights: Array, problem: Problem) -> jax.Array:
+    """The mean log-likelihood Σ p̃(x, y)·log P_w(y|x), with no penalty.
+
+    When the targets are the observed means and there is no prior, this equals `dual` at every w.
+    """
+    joint, logs = problem.joint, jax.nn.log_softmax(_logits(weights, problem))
+    return jnp.sum(joint * jnp.where((joint == 0) & (logs == -jnp.inf), 0, logs))
+
+
+def primal(probs: Any, problem: Problem) -> jax.Array:
+    """D(P) = Σ p̃(x)·P(y|x)·log(P(y|x) / q(y|x)), plus miss² / 2v for each soft constraint.
+
+    With no prior, D is minus the conditional entropy. Hard constraints add nothing: they define
+    the set of P over which this is minimised.
+    """
+    return _primal(_table(probs, problem), problem)
+
+
+@jax.jit
+def _primal(probs: Array, problem: Problem) -> jax.Array:
+    if problem.constraints is None:
+        return _divergence(probs, problem)
+    bounds, expected = problem.bounds, _expected(probs, problem)
+    miss = bounds.bound(0, expected) - expected
+    hard = bounds.variance == 0
+    cost = jnp.where(hard, 0, miss**2) / jnp.where(hard, 1, 2 * bounds.variance)
+    return _divergence(probs, problem) + cost.sum()
+
+
+def lagrangian(weights: Any, probs: Any, problem: Problem) -> jax.Array:
+    """L(P, w) = D(P) + R(w) − w·E_P f. Over P it is smallest at P_w, where it equals `dual`."""
+    return _lagrangian(flat_weights(weights, problem), _table(probs, problem), problem)
+
+
+@jax.jit
+def _lagrangian(weights: Array, probs: Array, problem: Problem) -> jax.Array:
+    reward = problem.bounds.reward(weights)
+    return _divergence(probs, problem) + reward - dot(weights, _expected(probs, problem))
+
+
+@jax.jit
+def empirical_distribution(problem: Problem) -> jax.Array:
+    """p̃(x, y): the observed counts as shares of their total, `[n]` or `[N, Y]`."""
+    return problem.joint.reshape(problem.features.rows)
+
+
+@jax.jit
+def context_shares(problem: Problem) -> jax.Array:
+    """p̃(x): each context's share of the total weight, `[N]`."""
+    return problem.shares
+
+
+@jax.jit
+def empirical_moments(problem: Problem) -> jax.Array:
+    """Σ p̃(x, y)·f(x, y): the observed means of the features, shaped like the weights."""
+    observed = problem.features.moments(problem.joint.ravel())
+    return (observed + problem.mean_offset).reshape(problem.weight_shape)

@@ -1,0 +1,19 @@
+"""Feature maps: linear maps from weights to scores, for when an `[N, Y, k]` array will not do."""
+
+from jaxent.features.base import FeatureMap
+from jaxent.features.categorical import categorical, levels_of, margins
+from jaxent.features.combined import concatenate, crossed, from_functions
+from jaxent.features.dense import dense
+from jaxent.features.sparse import sparse
+
+__all__ = [
+    "FeatureMap",
+    "categorical",
+    "concatenate",
+    "crossed",
+    "dense",
+    "from_functions",
+    "levels_of",
+    "margins",
+    "sparse",
+]

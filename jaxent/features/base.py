@@ -1,0 +1,94 @@
+"""What every feature map provides."""
+
+import math
+from collections.abc import Callable
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxent._arrays import Array
+
+Entrywise = Callable[[jax.Array], jax.Array]
+# Consecutive blocks of columns, each [contexts or 1, columns].
+Offsets = tuple[Array, ...]
+
+
+class FeatureMap:
+    """A linear map from weights to scores: a matrix with a row per outcome, however it is stored.
+
+    Attributes:
+        rows: `(n,)` for outcomes or inputs, `(N, Y)` for the candidates of N contexts.
+        names: A name for each feature, or None.
+    """
+
+    rows: tuple[int, ...]
+    names: tuple[str, ...] | None
+
+    @property
+    def size(self) -> int:
+        """The number of features."""
+        raise NotImplementedError
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return (self.size,)
+
+    @property
+    def work(self) -> int:
+        """Roughly how many multiplications one product takes."""
+        return math.prod(self.rows) + sum(leaf.size for leaf in jax.tree.leaves(self))
+
+    def scores(self, weights: Array) -> jax.Array:
+        """The product with weights `[size, ...]`, flat over the rows: `[rows, ...]`."""
+        raise NotImplementedError
+
+    def moments(self, mass: Array) -> jax.Array:
+        """The transposed product, Σ mass·f, from `[rows, ...]` to `[size, ...]`."""
+        weights = jax.ShapeDtypeStruct((self.size, *mass.shape[1:]), mass.dtype)
+        return jax.linear_transpose(self.scores, weights)(mass)[0]
+
+    def entrywise(self, function: Entrywise) -> "FeatureMap":
+        """The map whose entries are `function` of these. It must send zero to zero."""
+        raise NotImplementedError
+
+    def variances(self, shares: Array, probs: Array) -> jax.Array:
+        """Σ p̃(x) Var f, for probabilities `[N, Y]`.
+
+        With several contexts this default leaves out the covariance between candidates that share
+        a feature. It is then at least half the true variance, and serves as a scale.
+        """
+        squares = self.entrywise(jnp.square)
+        if len(probs) > 1:
+            return squares.moments(bernoulli_variances(shares, probs).ravel())
+        second = squares.moments(probs[0])
+        return jnp.maximum(
+            second - self.moments(probs[0]) ** 2, jnp.finfo(probs.dtype).eps * second
+        )
+
+    def prepared(self, dtype: np.dtype, mask: Array | None, anchor: bool) -> tuple[Self, Offsets]:
+        """The checked map in `dtype`, less any large offsets if `anchor`; and those offsets."""
+        return self, (np.zeros((1, self.size), dtype),)
+
+    def rescaled(self, dtype: np.dtype) -> tuple[Self, jax.Array]:
+        """The map with columns multiplied so that their squares are in range; and the factors."""
+        return self, jnp.ones(self.size, dtype)
+
+
+def bernoulli_variances(shares: Array, probs: Array) -> jax.Array:
+    """p̃(x)·P·(1 − P), accurate where P rounds to one."""
+    top = probs > 0.75
+    rest = jnp.where(top, 0, probs).sum(-1, keepdims=True)
+    return shares[:, None] * probs * jnp.where(top, rest, 1 - probs)
+
+
+def is_offset(low: Array, high: Array) -> Array:
+    """Whether columns with these extremes `[contexts, k]` lie far from zero for their spread."""
+    distance = low.clip(min=0) - high.clip(max=0)
+    return distance.sum(0) > 2 * (high - low).sum(0)
+
+
+def lanes(terms: int, sums: int, dtype: np.dtype) -> int:
+    """How many running totals each scattered sum needs: one long one drifts in float32."""
+    return max(1, min(terms // (16 * sums), 1024)) if dtype == jnp.float32 else 1

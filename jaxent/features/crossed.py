@@ -1,0 +1,104 @@
+"""Inputs crossed with classes: the features of multinomial logistic regression."""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxent._arrays import Array, dot, pytree, static
+from jaxent.features.base import Entrywise, FeatureMap, Offsets, bernoulli_variances
+
+
+@pytree
+class Crossed(FeatureMap):
+    """f(x, y) holds the inputs x in the column of class y, and zeros in the others.
+
+    The weights are `[d + 1, K]`, intercept last. The reference class, if any, has no column.
+    The inputs are `inputs + anchor`. `unit` is the intercept's constant, or None without one.
+    """
+
+    inputs: FeatureMap
+    unit: Array | None
+    n_classes: int = static()
+    reference: int | None = static(None)
+    classes: tuple | None = static(None)
+    anchor: Array | None = None
+
+    @property
+    def rows(self) -> tuple[int, ...]:  # type: ignore[override]
+        return (self.inputs.rows[0], self.n_classes)
+
+    @property
+    def weight_shape(self) -> tuple[int, int]:
+        columns = self.n_classes - (self.reference is not None)
+        return (self.inputs.size + (self.unit is not None), columns)
+
+    @property
+    def size(self) -> int:
+        return self.weight_shape[0] * self.weight_shape[1]
+
+    @property
+    def work(self) -> int:
+        return self.inputs.work * self.n_classes
+
+    @property
+    def names(self) -> tuple[str, ...]:  # type: ignore[override]
+        inputs = self.inputs.names or tuple(f"x{j}" for j in range(self.inputs.size))
+        inputs += ("intercept",) * (self.unit is not None)
+        labels = [
+            c for i, c in enumerate(self.classes or range(self.n_classes)) if i != self.reference
+        ]
+        return tuple(f"{name}:{label}" for name in inputs for label in labels)
+
+    def free_columns(self, table: Array) -> jax.Array:
+        """`[N, K]` without the reference class."""
+        if self.reference is None:
+            return table
+        return jnp.concatenate([table[:, : self.reference], table[:, self.reference + 1 :]], 1)
+
+    def scores(self, weights: Array) -> jax.Array:
+        if weights.ndim > 1:
+            return jax.vmap(self.scores, 1, 1)(weights)
+        weights = weights.reshape(self.weight_shape)
+        slopes = weights[: self.inputs.size]
+        constant = 0 if self.unit is None else weights[-1] * self.unit
+        if self.anchor is not None:
+            constant += dot(self.anchor, slopes)
+        scores = self.inputs.scores(slopes) + constant
+        if self.reference is not None:
+            before, after = scores[:, : self.reference], scores[:, self.reference :]
+            scores = jnp.concatenate([before, jnp.zeros((len(scores), 1), scores.dtype), after], 1)
+        return scores.ravel()
+
+    def moments(self, mass: Array) -> jax.Array:
+        if mass.ndim > 1:
+            return jax.vmap(self.moments, 1, 1)(mass)
+        mass = self.free_columns(mass.reshape(self.rows))
+        moments = self.inputs.moments(mass)
+        if self.unit is None:
+            return moments.ravel()
+        totals = mass.sum(0)
+        if self.anchor is not None:
+            moments += self.anchor[:, None] * totals
+        return jnp.concatenate([moments, totals[None] * self.unit]).ravel()
+
+    def entrywise(self, function: Entrywise) -> Self:
+        unit = None if self.unit is None else function(jnp.asarray(self.unit))
+        return dataclasses.replace(self, inputs=self.inputs.entrywise(function), unit=unit)
+
+    def variances(self, shares: Array, probs: Array) -> jax.Array:
+        return self.entrywise(jnp.square).moments(bernoulli_variances(shares, probs).ravel())
+
+    def prepared(self, dtype: np.dtype, mask: Array | None, anchor: bool) -> tuple[Self, Offsets]:
+        inputs, _ = self.inputs.prepared(dtype, None, False)
+        unit = None if self.unit is None else np.ones((), dtype)
+        return dataclasses.replace(self, inputs=inputs, unit=unit), (
+            np.zeros((1, self.size), dtype),
+        )
+
+    def rescaled(self, dtype: np.dtype) -> tuple[Self, jax.Array]:
+        inputs, scale = self.inputs.rescaled(dtype)
+        scale = jnp.pad(scale, (0, self.unit is not None), constant_values=1)
+        return dataclasses.replace(self, inputs=inputs), jnp.repeat(scale, self.weight_shape[1])

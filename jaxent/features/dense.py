@@ -1,0 +1,161 @@
+"""Features stored as an array."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxent._arrays import HIGHEST, Array, dot, namespace, pytree, static
+from jaxent._checks import finite, numbers, require
+from jaxent.features.base import Entrywise, FeatureMap, Offsets, is_offset
+
+_SUM_BLOCK = 256
+
+
+@pytree
+class Dense(FeatureMap):
+    """The matrix `values * scale`, with `values` flat over the rows."""
+
+    values: Array
+    rows: tuple[int, ...] = static()
+    names: tuple[str, ...] | None = static(None)
+    scale: Array | None = None
+
+    @property
+    def size(self) -> int:
+        return self.values.shape[-1]
+
+    @property
+    def matrix(self) -> jax.Array:
+        return self.values if self.scale is None else self.values * self.scale
+
+    def _scaled(self, columns: Array) -> Array:
+        return columns if self.scale is None else (columns.T * self.scale).T
+
+    def scores(self, weights: Array) -> jax.Array:
+        return dot(self.values, self._scaled(weights))
+
+    def moments(self, mass: Array) -> jax.Array:
+        if mass.ndim > 1 or mass.dtype != jnp.float32 or len(mass) <= 4 * _SUM_BLOCK:
+            return self._scaled(dot(mass.T, self.values).T)
+        # One float32 dot product over 200,000 rows loses three digits; short ones do not.
+        head = len(mass) - len(mass) % _SUM_BLOCK
+        blocks = jnp.einsum(
+            "br,brk->bk",
+            mass[:head].reshape(-1, _SUM_BLOCK),
+            self.values[:head].reshape(-1, _SUM_BLOCK, self.size),
+            precision=HIGHEST,
+        )
+        return self._scaled(blocks.sum(0) + dot(mass[head:], self.values[head:]))
+
+    def entrywise(self, function: Entrywise) -> "Dense":
+        return Dense(function(self.matrix), self.rows)
+
+    def deviations(self, shares: Array, probs: Array) -> jax.Array:
+        """√(p̃(x) P) · (f − E f), flat over the rows: its Gram matrix is the covariance."""
+        matrix = self.matrix.reshape(*probs.shape, self.size)
+        means = (probs[..., None] * matrix).sum(1, keepdims=True)
+        root = jnp.sqrt(shares[:, None] * probs)
+        return (root[..., None] * (matrix - means)).reshape(-1, self.size)
+
+    def variances(self, shares: Array, probs: Array) -> jax.Array:
+        return jnp.square(self.deviations(shares, probs)).sum(0)
+
+    def rescaled(self, dtype: np.dtype) -> tuple[Self, jax.Array]:
+        largest = jnp.abs(jax.lax.stop_gradient(row_sample(self.values))).max(0)
+        exponent = jnp.ceil(jnp.log2(jnp.where(largest > 0, largest, 1)) - 1e-3)
+        limit = jnp.finfo(dtype).maxexp // 2 - 8
+        scale = jnp.ldexp(jnp.ones_like(largest), -exponent.clip(-limit, limit).astype(int))
+        return dataclasses.replace(self, scale=scale), scale
+
+    def prepared(self, dtype: np.dtype, mask: Array | None, anchor: bool) -> tuple[Self, Offsets]:
+        given = self.values.reshape(-1, self.rows[-1], self.size)
+        if namespace(given, mask) is np:
+            with np.errstate(all="ignore"):
+                values, offsets = _anchored(given, mask, dtype, anchor)
+        else:
+            values, offsets = _anchored_jit(given, mask, dtype, anchor)
+        ok = namespace(values).isfinite(values)
+        if isinstance(ok, jax.core.Tracer):
+            values = jnp.where(ok, values, jnp.nan)
+        elif not ok.all():
+            shown = np.asarray(given) if mask is None else np.where(mask[..., None], given, 0)
+            shown = finite(shown.reshape(*self.rows, -1), "features", self.names)
+            complaint = f"overflows {dtype}. Rescale the column, or turn on jax_enable_x64."
+            require(ok.reshape(shown.shape), shown, "features", complaint, self.names)
+        if isinstance(values, np.ndarray) and values.size > 2**16:
+            with jax.ensure_compile_time_eval():
+                values = jax.device_put(values)
+        return dataclasses.replace(self, values=values), (offsets,)
+
+
+def dense(values: Any, *, names: Any = None) -> Dense:
+    """Features held as an array: `[n, k]`, or `[N, Y, k]` for the candidates of N contexts.
+
+    The constructors of problems call this on any array or DataFrame. A vector is one feature.
+    """
+    array = numbers(values, "features")
+    array = array[:, None] if array.ndim == 1 else array
+    if array.ndim not in (2, 3):
+        raise ValueError(f"features must have shape [n, k] or [N, Y, k], but have {array.shape}.")
+    if array.size == 0:
+        raise ValueError(f"features are empty: they have shape {array.shape}.")
+    names = getattr(values, "columns", None) if names is None else names
+    names = None if names is None else tuple(map(str, names))
+    return Dense(array.reshape(-1, array.shape[-1]), array.shape[:-1], names)
+
+
+def row_sample(values: Array, size: int = 512) -> Array:
+    """Evenly spaced rows. The odd stride avoids falling into step with the data."""
+    return values[:: (len(values) // size) | 1]
+
+
+def _anchored(
+    values: Array, mask: Array | None, dtype: np.dtype, anchor: bool
+) -> tuple[Array, Array]:
+    """Take each context's first candidate from the columns that are mostly offset.
+
+    A shift within a context changes no probability. Making it before the cast to `dtype` keeps
+    timestamps right in float32, and zeroes the features that never vary.
+    """
+    xp = namespace(values, mask)
+    if values.dtype.kind != "f" or values.dtype.itemsize < 4:
+        exact = values.dtype.kind in "iu" and values.dtype.itemsize >= 4
+        values = values.astype(float if exact else dtype)
+    contexts, _, size = values.shape
+    if anchor:
+        first = values[:, 0] if mask is None else values[xp.arange(contexts), mask.argmax(1)]
+        thin = row_sample if contexts > 1 else lambda array: row_sample(array[0])[None]
+        sample = thin(values)
+        if mask is not None:
+            sample = xp.where(thin(mask)[..., None], sample, row_sample(first)[:, None])
+        offsets = xp.where(is_offset(sample.min(1), sample.max(1)), first, 0)
+    else:
+        offsets = xp.zeros((1, size), dtype)
+    if xp is np:
+        shifted = _aligned_empty(values.shape, dtype)
+        np.subtract(values, offsets[:, None] if offsets.any() else 0, out=shifted)
+        if mask is not None:
+            shifted[~mask] = 0
+    else:
+        offsets = jax.lax.stop_gradient(offsets)
+        shifted = (values - offsets[:, None]).astype(dtype)
+        shifted = shifted if mask is None else jnp.where(mask[..., None], shifted, 0)
+    return shifted.reshape(-1, size), offsets
+
+
+_anchored_jit = functools.partial(jax.jit, static_argnums=(2, 3))(_anchored)
+
+
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """JAX adopts a 64-byte-aligned buffer on a CPU; its own copy costs as much as a whole fit."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < 2**16:
+        return np.empty(shape, dtype)
+    buffer = np.empty(nbytes + 64, np.uint8)
+    start = -buffer.ctypes.data % 64
+    return buffer[start : start + nbytes].view(dtype).reshape(shape)

@@ -1,0 +1,163 @@
+"""Sparse features, stored for products in both directions."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxent._arrays import Array, is_sparse, pytree, static
+from jaxent.features.base import Entrywise, FeatureMap, Offsets, is_offset, lanes
+
+_BLOCK = 2048
+
+
+@pytree
+class Pieces:
+    """The rows of a sparse matrix, cut into pieces of equal width and stacked in blocks.
+
+    Equal widths turn a product into a few gathers, whatever the lengths of the rows. The number
+    of blocks is rounded up to a power of two, so that similar matrices share a compilation.
+    """
+
+    columns: Array  # [blocks, width, pieces]
+    values: Array  # [blocks, width, pieces], zero as padding
+    owners: Array  # [blocks, pieces]: the row of each piece
+    used: Array  # [blocks]: whether a block holds anything
+    n_rows: int = static()
+
+    @classmethod
+    def cut(cls, csr: Any) -> "Pieces":
+        lengths = np.diff(csr.indptr)
+        typical = csr.nnz / max(np.count_nonzero(lengths), 1)
+        width = 8 if typical > 6 else 4 if typical > 3 else 2
+        counts = -(-lengths // width)
+        total = int(counts.sum())
+        capacity = 1 << max(total - 1, 15).bit_length()
+        block = min(capacity, _BLOCK)
+        starts = (np.cumsum(counts) - counts) * width
+        slots = np.arange(csr.nnz) + np.repeat(starts - csr.indptr[:-1], lengths)
+
+        def stacked(entries: np.ndarray, dtype: Any) -> np.ndarray:
+            padded = np.zeros(capacity * width, dtype)
+            padded[slots] = entries
+            return np.ascontiguousarray(padded.reshape(-1, block, width).swapaxes(1, 2))
+
+        owners = np.zeros(capacity, np.int32)
+        owners[:total] = np.repeat(np.arange(len(counts)), counts)
+        used = np.arange(0, capacity, block) < total
+        columns, values = stacked(csr.indices, np.int32), stacked(csr.data, csr.dtype)
+        return cls(columns, values, owners.reshape(-1, block), used, len(lengths))
+
+    def dot(self, operand: Array) -> jax.Array:
+        operand = jnp.asarray(operand)
+        trailing = operand.shape[1:]
+        n_lanes = lanes(self.owners.size, self.n_rows, operand.dtype)
+
+        def add(total: jax.Array, columns: Array, values: Array, owners: Array) -> jax.Array:
+            values = values.reshape(*values.shape, *[1] * len(trailing)).astype(operand.dtype)
+            sums = sum(
+                value * operand.at[column].get(mode="promise_in_bounds")
+                for column, value in zip(columns.astype(jnp.uint32), values, strict=True)
+            )
+            slots = owners * n_lanes + jnp.arange(len(owners), dtype=owners.dtype) % n_lanes
+            return total.at[slots.astype(jnp.uint32)].add(sums, mode="promise_in_bounds")
+
+        def visit(total: jax.Array, block: tuple) -> tuple[jax.Array, None]:
+            return jax.lax.cond(block[0], add, lambda total, *_: total, total, *block[1:]), None
+
+        total = jnp.zeros((self.n_rows * n_lanes, *trailing), operand.dtype)
+        total, _ = jax.lax.scan(visit, total, (self.used, self.columns, self.values, self.owners))
+        return total if n_lanes == 1 else total.reshape(self.n_rows, n_lanes, *trailing).sum(1)
+
+
+@pytree
+class Sparse(FeatureMap):
+    """A sparse matrix and its transpose. `offsets` is what could be taken from its full columns."""
+
+    by_row: Pieces
+    by_column: Pieces
+    offsets: Array
+    rows: tuple[int, ...] = static()
+    names: tuple[str, ...] | None = static(None)
+
+    @property
+    def size(self) -> int:
+        return self.by_column.n_rows
+
+    @property
+    def work(self) -> int:
+        return self.by_row.values.size + self.by_row.n_rows
+
+    def scores(self, weights: Array) -> jax.Array:
+        return self.by_row.dot(weights)
+
+    def moments(self, mass: Array) -> jax.Array:
+        return self.by_column.dot(mass)
+
+    def _with_values(self, function: Callable[[Array, Array], Array]) -> Self:
+        """Replace the entries by `function(values, the feature of each)`."""
+        by_row = function(self.by_row.values, self.by_row.columns)
+        by_column = function(self.by_column.values, self.by_column.owners[:, None])
+        return dataclasses.replace(
+            self,
+            by_row=dataclasses.replace(self.by_row, values=by_row),
+            by_column=dataclasses.replace(self.by_column, values=by_column),
+        )
+
+    def entrywise(self, function: Entrywise) -> Self:
+        return self._with_values(lambda values, _: function(values))
+
+    def prepared(self, dtype: np.dtype, mask: Array | None, anchor: bool) -> tuple[Self, Offsets]:
+        offsets = self.offsets * anchor
+        shift = not isinstance(offsets, np.ndarray) or offsets.any()
+
+        def convert(values: Array, feature: Array) -> Array:
+            shifted = values - (values != 0) * offsets[feature] if shift else values
+            return shifted.astype(dtype, copy=False)
+
+        converted = dataclasses.replace(
+            self._with_values(convert), offsets=np.zeros(self.size, dtype)
+        )
+        return converted, (offsets[None],)
+
+
+def sparse(matrix: Any, *, n_outcomes: int | None = None, names: Any = None) -> Sparse:
+    """Features held as a SciPy sparse matrix with one row per outcome.
+
+    Args:
+        matrix: Shape `[n, k]`, in any sparse format.
+        n_outcomes: For a conditional problem, the number Y of candidates. Row `x * Y + y` then
+            holds f(x, y). Pad ragged sets with empty rows, and give the problem a `mask`.
+        names: A name for each column.
+    """
+    if not is_sparse(matrix) or matrix.ndim != 2 or matrix.dtype.kind == "c":
+        raise ValueError("features must be a real, two-dimensional SciPy sparse matrix.")
+    n, size = matrix.shape
+    if n == 0 or size == 0:
+        raise ValueError(f"features are empty: they have shape {matrix.shape}.")
+    if n_outcomes is not None and n % n_outcomes:
+        raise ValueError(f"features have {n} rows, not a multiple of n_outcomes = {n_outcomes}.")
+    by_column = matrix.astype(np.float32 if matrix.dtype == np.float32 else np.float64).tocsc()
+    by_column.sum_duplicates()
+    bad = np.flatnonzero(~np.isfinite(by_column.data))
+    if len(bad):
+        row, column = (
+            by_column.indices[bad[0]],
+            np.searchsorted(by_column.indptr, bad[0], "right") - 1,
+        )
+        raise ValueError(
+            f"features[{row}, {column}] = {by_column.data[bad[0]]} is not finite. "
+            "Drop or impute NaN and infinite entries."
+        )
+    offsets = np.zeros(size, by_column.dtype)
+    for column in np.flatnonzero(np.diff(by_column.indptr) == n):
+        entries = by_column.data[by_column.indptr[column] :][:n]
+        offsets[column] = entries[0] * is_offset(
+            entries.min(keepdims=True), entries.max(keepdims=True)
+        )
+    rows = (n,) if n_outcomes is None else (n // n_outcomes, n_outcomes)
+    names = None if names is None else tuple(map(str, names))
+    return Sparse(Pieces.cut(by_column.tocsr()), Pieces.cut(by_column.T), offsets, rows, names)

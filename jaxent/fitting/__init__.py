@@ -1,0 +1,1 @@
+"""The front door to the solvers: results, errors and derivatives."""

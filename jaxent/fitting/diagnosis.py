@@ -1,0 +1,170 @@
+"""Why a problem is infeasible, or what its boundary solution gives up."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxent._arrays import Array
+from jaxent.constraints import Constraints
+from jaxent.fitting.fit import Options, fit
+from jaxent.fitting.solution import Solution
+from jaxent.problem import Problem
+from jaxent.solvers.loop import Status
+from jaxent.solvers.standard import standardise
+
+# Narrowing a conflict solves the problem again for each suspect.
+_MOST_SUSPECTS, _MOST_WORK = 64, 2**22
+
+
+@dataclasses.dataclass(frozen=True)
+class Diagnosis:
+    """What `diagnose` found. Printing it gives `message`.
+
+    Attributes:
+        conflict: Flat indices of targets that cannot hold together.
+        attainable: The range of the moment, if one target alone is to blame.
+        vanishing: Shaped like `probs`: the outcomes that a boundary solution rules out.
+        diverging: Flat indices of the weights that go to infinity there.
+    """
+
+    message: str
+    conflict: tuple[int, ...] = ()
+    attainable: tuple[float, float] | None = None
+    vanishing: np.ndarray | None = None
+    diverging: tuple[int, ...] = ()
+
+    def __repr__(self) -> str:
+        return self.message
+
+
+def diagnose(solution: Solution, problem: Problem) -> Diagnosis:
+    """Explain an `INFEASIBLE` or `BOUNDARY` solution of one concrete problem.
+
+    A conflict is narrowed until dropping any one of its targets makes the rest feasible. That
+    takes a solve for each suspect, so past 64 suspects or four million feature values the
+    features of the certificate are named instead, strongest first.
+
+    >>> import jaxent
+    >>> die = jaxent.moment_problem([1, 2, 3, 4, 5, 6], 6.5)
+    >>> jaxent.diagnose(jaxent.solve(die, throw=False), die)
+    The constraints are infeasible: the mean of f0 can only lie in [1, 6], but must be 6.5.
+    """
+    if np.ndim(solution.status):
+        raise ValueError("diagnose takes one solution: pick a member with jax.tree.map.")
+    status = Status(int(solution.status))
+    if status == Status.INFEASIBLE:
+        return _infeasible(solution, problem)
+    if status == Status.BOUNDARY:
+        return _boundary(solution, problem)
+    return Diagnosis(f"The status is {status.name}: neither infeasible nor on a boundary.")
+
+
+def _listed(items: list[str]) -> str:
+    return ", ".join(items[:8]) + (f" and {len(items) - 8} more" if len(items) > 8 else "")
+
+
+@jax.jit
+def _read_certificate(certificate: Array, problem: Problem) -> tuple[jax.Array, jax.Array]:
+    """How much each feature adds to the certificate, and how far each outcome is from its best."""
+    standard, units = standardise(problem)
+    direction = units.to_standard(certificate.ravel())
+    available = jnp.broadcast_to(
+        True if standard.log_prior is None else standard.log_prior > -jnp.inf, standard.shape
+    )
+    uniform = available / available.sum(1, keepdims=True).astype(problem.dtype)
+    spread = jnp.sqrt(standard.features.variances(standard.shares, uniform))
+    scores = jnp.where(available, standard.scores(direction), -jnp.inf)
+    depth = jnp.where(
+        available & (standard.shares[:, None] > 0), scores.max(1, keepdims=True) - scores, 0
+    )
+    return jnp.abs(direction) * jnp.where(spread > 0, spread, 1), depth
+
+
+def _strongest(influence: np.ndarray, cutoff: float) -> list[int]:
+    order = np.argsort(-influence, kind="stable")
+    return order[influence[order] > cutoff * influence.max()].tolist()
+
+
+def _boundary(solution: Solution, problem: Problem) -> Diagnosis:
+    influence, depth = map(np.asarray, _read_certificate(solution.certificate, problem))
+    # A Newton step lowers the outcomes that it drains by one or more.
+    vanishing = (depth.reshape(solution.probs.shape) > 0.01) & (np.asarray(solution.probs) < 1e-2)
+    diverging, names = _strongest(influence, 1e-3), problem.names
+    places = np.argwhere(vanishing)
+    shown = [str(p[0] if len(p) == 1 else tuple(p)) for p in places[:8].tolist()] + [""] * (
+        len(places) - 8
+    )
+    message = (
+        f"The solution lies on the boundary: the weights of {_listed([names[j] for j in diverging])} "
+        f"diverge, and {'outcomes' if vanishing.ndim == 1 else 'the (context, outcome) pairs'} "
+        f"{_listed(shown)} vanish. A target is at an extreme, or the data are separable. probs is "
+        "the limit; l2= would keep the weights finite."
+    )
+    return Diagnosis(message, vanishing=vanishing, diverging=tuple(diverging))
+
+
+@jax.jit
+def _attainable(problem: Problem, indices: Array) -> tuple[jax.Array, jax.Array]:
+    def extremes(j: Array) -> tuple[jax.Array, jax.Array]:
+        unit = jax.nn.one_hot(j, problem.features.size, dtype=problem.dtype)
+        values = problem.features.scores(unit).reshape(problem.shape)
+        available = True if problem.log_prior is None else problem.log_prior > -jnp.inf
+        low = jnp.where(available, values, jnp.inf).min(1)
+        high = jnp.where(available, values, -jnp.inf).max(1)
+        return jnp.sum(problem.shares * low), jnp.sum(problem.shares * high)
+
+    return jax.lax.map(extremes, indices)
+
+
+def _infeasible(solution: Solution, problem: Problem) -> Diagnosis:
+    suspects = _strongest(np.asarray(_read_certificate(solution.certificate, problem)[0]), 0)
+    bounds, names = jax.device_get(problem.bounds), problem.names
+    lower, upper = bounds.lower, bounds.lower if bounds.upper is None else bounds.upper
+    offset = np.asarray(problem.mean_offset, np.float64)
+
+    def wanted(j: int) -> str:
+        low, high = f"{lower[j] + offset[j]:{digits}}", f"{upper[j] + offset[j]:{digits}}"
+        one_sided = f"at least {low}" if upper[j] == np.inf else f"at most {high}"
+        return (
+            low
+            if low == high
+            else one_sided
+            if np.isinf(upper[j] - lower[j])
+            else f"in [{low}, {high}]"
+        )
+
+    digits = ".12g" if problem.dtype == np.float64 else ".7g"
+    few = np.array(suspects[:_MOST_SUSPECTS])
+    for j, low, high in zip(few.tolist(), *map(np.asarray, _attainable(problem, few)), strict=True):
+        rounding = 64 * np.finfo(problem.dtype).eps
+        if lower[j] > high + rounding * abs(high) or upper[j] < low - rounding * abs(low):
+            reach = (float(low + offset[j]), float(high + offset[j]))
+            message = (
+                f"The constraints are infeasible: the mean of {names[j]} can only lie in "
+                f"[{reach[0]:{digits}}, {reach[1]:{digits}}], but must be {wanted(j)}."
+            )
+            return Diagnosis(message, (j,), reach)
+
+    def conflicts(kept: list[int]) -> bool:
+        on = np.isin(np.arange(len(lower)), kept)
+        relaxed = Constraints(
+            np.where(on, lower, -np.inf), np.where(on, upper, np.inf), bounds.variance
+        )
+        trial = dataclasses.replace(problem, constraints=relaxed)
+        return int(fit(Options(), trial, None, None, None).status) == Status.INFEASIBLE
+
+    if problem.features.work <= _MOST_WORK:
+        prefixes = (suspects[:n] for n in (2, 4, 8, 16, 32, _MOST_SUSPECTS))
+        suspects = next(filter(conflicts, prefixes), suspects)
+        for j in reversed(suspects if 2 < len(suspects) <= _MOST_SUSPECTS else []):
+            others = [i for i in suspects if i != j]
+            suspects = others if conflicts(others) else suspects
+    suspects = sorted(suspects) if len(suspects) <= 8 else suspects
+    message = (
+        "The constraints are infeasible: no distribution has these means together: "
+        f"{_listed([f'{names[j]} ({wanted(j)})' for j in suspects])}. Change or drop one of them, "
+        "or soften them with l2=."
+    )
+    return Diagnosis(message, tuple(suspects))

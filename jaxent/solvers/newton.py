@@ -1,0 +1,300 @@
+"""Damped Newton's method, and what its steps reveal about faces and infeasibility."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jaxent._arrays import Array, dot, pytree
+from jaxent.features.dense import Dense
+from jaxent.solvers import linear
+from jaxent.solvers.loop import Evidence, Method, Step, refutes
+from jaxent.solvers.preconditioners import preconditioner
+from jaxent.solvers.standard import Point, Standard
+
+MAX_HESSIAN = 8192
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Newton:
+    """Damped Newton's method: the default solver, and the one that takes bounds and `l1`.
+
+    Args:
+        hessian: How each step is solved. `"auto"` chooses by size between `"exact"`, which forms
+            and factors the covariance of the features, and `"cg"`, which is preconditioned
+            conjugate gradients with no matrix. `"autodiff"` takes `jax.grad` and `jax.hessian` of
+            the dual and uses no fast path. A matrix is refused beyond 8,192 weights.
+    """
+
+    hessian: Literal["auto", "exact", "cg", "autodiff"] = "auto"
+
+    def __post_init__(self) -> None:
+        if self.hessian not in ("auto", "exact", "cg", "autodiff"):
+            raise ValueError(f"hessian must be auto, exact, cg or autodiff, not {self.hessian!r}.")
+
+
+def prefers_matrix(problem: Standard) -> bool:
+    """Whether forming the Hessian is cheaper than the products that conjugate gradients need."""
+    size, cost = problem.features.size, problem.features.size * problem.features.work
+    if isinstance(problem.features, Dense):
+        return size <= 256 or (size <= 2048 and cost <= 1e10)
+    return size <= 8 or (size <= 512 and cost <= 2e7)
+
+
+def direct_direction(problem: Standard, point: Point, gap: Array, hessian: Array) -> jax.Array:
+    """Newton's direction from the matrix of second derivatives, its ridge included."""
+    if problem.constraints.upper is None:
+        return linear.solve_definite(hessian, gap, jnp.ones(len(gap), bool))
+    return linear.step_within_orthant(
+        lambda rhs, free: linear.solve_definite(hessian, rhs, free),
+        lambda vector: (hessian * vector).sum(1),
+        point.weights,
+        gap,
+        problem.constraints.has_kink,
+        rounds=min(len(gap) + 1, 50),
+    )
+
+
+@pytree
+class _Memory:
+    ridge: Array
+    least_curvature: Array
+    least_residual: Array
+    idle_steps: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Guarded(Method):
+    """Newton's step with every safeguard."""
+
+    hessian: str = "exact"
+
+    def working_copy(self, problem: Standard) -> Standard:
+        """The problem in the precision that directions are computed in."""
+        return problem
+
+    def start(
+        self, problem: Standard, weights: Array, tol: Array
+    ) -> tuple[Point, Any, Evidence, Step]:
+        work = self.working_copy(problem)
+        least_ridge = work.eps * (1 if self.hessian == "cg" else 2 + problem.features.size**0.5)
+        solve = (
+            _by_cg(problem, work, least_ridge, tol)
+            if self.hessian == "cg"
+            else self._by_matrix(problem)
+        )
+
+        def step(point: Point, memory: _Memory) -> tuple[Point, _Memory, Evidence]:
+            # A constant feature that meets its target to rounding has nothing to ask.
+            constant = (point.variance <= (4 * point.noise) ** 2) & (
+                problem.constraints.variance == 0
+            )
+            gap = jnp.where(constant & (jnp.abs(point.gap) <= point.allowance), 0, point.gap)
+            ridge = memory.ridge * point.variance + (point.allowance + work.eps * jnp.abs(gap)) ** 2
+            direction = solve(point, gap, ridge)
+            broken = ~jnp.isfinite(direction).all()
+            direction = jnp.where(broken, 0, direction)
+            line = _Line.along(problem, work, point, gap, direction)
+            sign = linear.orthant(point.weights, gap, problem.constraints.has_kink)
+            damped = jnp.sum(ridge * direction * direction)
+            damping = damped / jnp.maximum(damped + line.curvature, jnp.finfo(gap.dtype).tiny)
+            longest = jnp.where(damping < 0.5, linear.room(point.weights, direction, sign).min(), 1)
+            length = line.search(longest)
+            moved = point.weights + length * direction
+            after = problem.evaluate(jnp.where(moved * sign < 0, 0, moved))
+
+            progress = (
+                (line.curvature < 0.8 * memory.least_curvature)
+                | (after.residual < 0.8 * memory.least_residual)
+                | (length**2 * line.curvature > 100 * problem.eps)
+            )
+            memory = _Memory(
+                # Starting high keeps rounding errors out of the weights of redundant features.
+                jnp.where(broken, memory.ridge * 64, jnp.maximum(memory.ridge / 8, least_ridge)),
+                jnp.where(
+                    broken,
+                    memory.least_curvature,
+                    jnp.minimum(memory.least_curvature, line.curvature),
+                ),
+                jnp.minimum(memory.least_residual, after.residual),
+                jnp.where(progress & ~broken, 0, memory.idle_steps + 1),
+            )
+            stuck = memory.idle_steps >= 6
+            error = jnp.sqrt(line.curvature) * (jnp.abs(line.skew) + damping + jnp.abs(1 - length))
+            interior = (jnp.abs(line.skew) < 0.05) & (error <= 10 * tol) & ~broken
+            fading = (line.skew < -0.05) & (line.rise < -line.skew * work.eps**0.4)
+            drained = fading & (line.faded_mass * jnp.exp(length * line.skew) <= line.least_mass)
+            by_step, step_refutes = refutes(problem, point, direction, tol)
+            by_weights, weights_refute = refutes(problem, point, point.weights, tol)
+            certificate = jnp.where(weights_refute & ~step_refutes, by_weights, by_step)
+            evidence = Evidence(
+                certificate, step_refutes | weights_refute, fading, interior | drained, stuck
+            )
+            return after, memory, evidence
+
+        point = problem.evaluate(weights)
+        first_ridge = least_ridge if self.hessian == "cg" else work.eps**0.5
+        infinity = jnp.full_like(point.dual, jnp.inf)
+        memory = _Memory(jnp.full_like(point.dual, first_ridge), infinity, infinity, jnp.int32(0))
+        return point, memory, Evidence(jnp.zeros_like(weights), finished=False), step
+
+    def _by_matrix(self, problem: Standard) -> Callable[[Point, Array, Array], jax.Array]:
+        def solve(point: Point, gap: Array, ridge: Array) -> jax.Array:
+            if self.hessian == "exact":
+                added = problem.constraints.variance + ridge
+                return direct_direction(
+                    problem, point, gap, problem.covariance(point.probs) + jnp.diag(added)
+                )
+            with jax.default_matmul_precision("highest"):
+                hessian = -jax.hessian(problem.dual)(point.weights)
+                gradient = jax.grad(problem.dual)(point.weights)
+            gap = jnp.where(
+                (point.weights == 0) | (gap == 0), gap, gradient
+            )  # Ψ may have a kink at 0
+            return direct_direction(problem, point, gap, hessian + jnp.diag(ridge))
+
+        return solve
+
+
+@dataclasses.dataclass(frozen=True)
+class SinglePrecisionCG(Guarded):
+    """Directions in float32, which halves their cost. The gap and the residual stay in float64."""
+
+    budget: int | None = 30
+    hessian: str = "cg"
+
+    def working_copy(self, problem: Standard) -> Standard:
+        return problem.astype(jnp.float32)
+
+
+def _by_cg(
+    problem: Standard, work: Standard, least_ridge: float, tol: Array
+) -> Callable[[Point, Array, Array], jax.Array]:
+    approximate = preconditioner(work, least_ridge)
+    dtype, careful = work.shares.dtype, work is problem
+    limit = min(20 + 2 * problem.features.size, 2000 if careful else 250)
+
+    def solve(point: Point, gap: Array, ridge: Array) -> jax.Array:
+        added = problem.constraints.variance + ridge
+        added = jnp.where(added + point.variance > 0, added, 1).astype(dtype)
+        probs = point.probs.astype(dtype)  # type: ignore[union-attr]
+        restricted = approximate(probs, point.variance.astype(dtype), added)
+        # Solve more exactly as the optimum nears, but no more so than the tolerance needs.
+        accuracy = jnp.maximum(point.residual**0.5, 0.2 * tol / point.residual).clip(1e-3, 0.2)
+
+        def product(vector: Array) -> jax.Array:
+            return work.covariance_product(probs, vector, careful) + added * vector
+
+        def on(rhs: Array, free: Array) -> jax.Array:
+            return linear.conjugate_gradients(
+                lambda vector: product(vector) * free,
+                restricted(free),
+                (rhs * free).astype(dtype),
+                accuracy,
+                limit,
+            )[0].astype(gap.dtype)
+
+        if problem.constraints.upper is None:
+            return on(gap, jnp.ones(len(gap), bool))
+        return linear.step_within_orthant(
+            on,
+            lambda vector: product(vector.astype(dtype)).astype(gap.dtype),
+            point.weights,
+            gap,
+            problem.constraints.has_kink,
+            rounds=10,
+        )
+
+    return solve
+
+
+@pytree
+class _Line:
+    """The dual along a direction d, in terms of the change s that d makes to the centred scores.
+
+    Attributes:
+        curvature: E[s²] + Σ v·d².
+        skew: E[s³] over the curvature. It tends to zero at an interior optimum, and stays near
+            −1 on the way to a face, where each step drains the same outcomes.
+        rise: Σ p̃(x)·max s, which tends to zero on the way to a face.
+        rounding: The rounding error of `slope`.
+    """
+
+    shares: Array
+    log_probs: Array
+    probs: Array
+    change: Array
+    slope: Array
+    softness: Array
+    curvature: Array
+    skew: Array
+    rise: Array
+    rounding: Array
+
+    @classmethod
+    def along(
+        cls, problem: Standard, work: Standard, point: Point, gap: Array, direction: Array
+    ) -> "_Line":
+        dtype = work.shares.dtype
+        log_probs, probs = point.log_probs.astype(dtype), point.probs.astype(dtype)  # type: ignore[union-attr]
+        change = work.centred_scores(probs, direction.astype(dtype))
+        change = jnp.where((log_probs == -jnp.inf) | (work.shares[:, None] == 0), 0, change)
+        squares = work.shares[:, None] * probs * change * change
+        softness = jnp.sum(problem.constraints.variance * direction * direction)
+        curvature = squares.sum() + softness
+        skew = jnp.sum(squares / jnp.where(curvature > 0, curvature, 1).astype(dtype) * change)
+        rise = jnp.sum(work.shares * change.max(1))
+        slope, rounding = dot(direction, gap), dot(jnp.abs(direction), point.noise)
+        return cls(
+            work.shares, log_probs, probs, change, slope, softness, curvature, skew, rise, rounding
+        )
+
+    @property
+    def faded_mass(self) -> jax.Array:
+        """The probability of the outcomes that are being drained."""
+        return self.curvature / self.skew**2
+
+    @property
+    def least_mass(self) -> jax.Array:
+        """The faded mass that rounding could no longer tell from zero."""
+        return jnp.maximum(
+            4 * self.rounding / jnp.abs(self.skew), jnp.finfo(self.slope.dtype).eps ** 1.5
+        )
+
+    def gain(self, length: Array) -> jax.Array:
+        """Ψ(w + t·d) − Ψ(w), from terms that do not cancel."""
+        x = length.astype(self.change.dtype) * self.change
+        series = self.probs * x * x * (1 / 2 + x * (1 / 6 + x / 24))
+        excess = jnp.where(
+            jnp.abs(x) < 0.03, series, jnp.exp(self.log_probs + x) - self.probs * (1 + x)
+        )
+        loss = jnp.sum(self.shares * jnp.log1p(excess.sum(1)))
+        return length * (self.slope - length * self.softness / 2) - loss
+
+    def search(self, longest: Array) -> jax.Array:
+        """Halve the step until it pays. If the full step pays better than forecast, double it."""
+        # No outcome may come to swamp the rest, and none that matters may be drained at once.
+        headroom = (2 - self.log_probs - jnp.log(self.shares)[:, None]) / self.change
+        cap = jnp.where(self.change > 0, headroom, jnp.inf).min()
+        cap = jnp.minimum(cap, jnp.where(self.skew < 0, -8 / self.skew, jnp.inf))
+        # Draining past rounding level would wipe out the evidence of a face.
+        visible = jnp.log(self.faded_mass / self.least_mass) / -self.skew
+        longest = jnp.minimum(longest, jnp.where(self.skew < -0.05, jnp.maximum(visible, 1), 4))
+        longest = jnp.minimum(longest, cap).astype(self.slope.dtype)
+
+        def attempt(state: tuple) -> tuple:
+            length, best, best_gain, tries, _ = state
+            gain = self.gain(length)
+            better = (gain > best_gain) & (gain > 0.01 * jnp.minimum(length, 1) * self.slope)
+            longer = better & (length < longest) & (tries >= 0) & (gain > 0.57 * self.slope)
+            shorter = ~better & (best == 0) & (tries > -40)
+            following = jnp.where(longer, jnp.minimum(2 * length, longest), length / 2)
+            best, best_gain = jnp.where(better, length, best), jnp.where(better, gain, best_gain)
+            return following, best, best_gain, tries - shorter, longer | shorter
+
+        zero = jnp.zeros_like(self.slope)
+        state = (jnp.minimum(longest, 1), zero, zero, jnp.int32(0), self.slope > 0)
+        return jax.lax.while_loop(lambda state: state[4], attempt, state)[1]

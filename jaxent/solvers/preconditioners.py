@@ -1,0 +1,116 @@
+"""Cheap approximate inverses of the covariance, for conjugate gradients."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jaxent._arrays import Array, dot
+from jaxent.features.base import bernoulli_variances
+from jaxent.features.crossed import Crossed
+from jaxent.features.dense import Dense, row_sample
+from jaxent.solvers.linear import Linear
+from jaxent.solvers.standard import Standard
+
+# (probs, variance of the features, what is added to the diagonal) -> free weights -> inverse
+Preconditioner = Callable[[Array, Array, Array], Callable[[Array], Linear]]
+
+
+def preconditioner(problem: Standard, ridge: float) -> Preconditioner:
+    features = problem.features
+    if not isinstance(features, Crossed):
+        return _diagonal
+    inputs = features.inputs
+    if isinstance(inputs, Dense) and inputs.size <= min(1024, inputs.rows[0]):
+        return _kronecker(problem, features, inputs, ridge)
+    return _per_input(problem, features, ridge)
+
+
+def _diagonal(probs: Array, variance: Array, added: Array) -> Callable[[Array], Linear]:
+    return lambda free: lambda residual: jnp.where(free, residual / (variance + added), 0)
+
+
+def _per_input(problem: Standard, features: Crossed, ridge: float) -> Preconditioner:
+    """One block for each input, centred on its mean so that it is apart from the intercept.
+
+    A block is diag(D) − D Dᵀ / ΣD, like the covariance of the class indicators: it knows that
+    adding a constant to every class changes nothing.
+    """
+    shape = features.weight_shape
+
+    def at(probs: Array, variance: Array, added: Array) -> Callable[[Array], Linear]:
+        diagonal, added = variance.reshape(shape), added.reshape(shape)
+        mean = jnp.zeros((shape[0], 1), variance.dtype)
+        if features.unit is not None:
+            first = features.moments(bernoulli_variances(problem.shares, probs).ravel()).reshape(
+                shape
+            )
+            totals = first[-1]
+            mean = (first.sum(1, keepdims=True) / jnp.maximum(totals.sum(), 1e-30)).at[-1].set(0)
+            diagonal = jnp.maximum(diagonal - mean * (2 * first - mean * totals), ridge * diagonal)
+
+        def restricted(free: Array) -> Linear:
+            free = free.reshape(shape)
+            inverse = jnp.where(free, 1 / (diagonal + added), 0)
+            share = diagonal * inverse
+            null = (diagonal * (1.001 - share)).sum(1, keepdims=True)
+            coupling = jnp.where((null > 0) & (features.reference is None), 1 / null, 0)
+            centre = mean * free * free[-1]
+
+            def apply(residual: Array) -> jax.Array:
+                r = residual.reshape(shape)
+                r = r - centre * r[-1]
+                z = r * inverse + share * coupling * (share * r).sum(1, keepdims=True)
+                return z.at[-1].add(-(centre * z).sum(0)).ravel()
+
+            return apply
+
+        return restricted
+
+    return at
+
+
+def _kronecker(problem: Standard, features: Crossed, inputs: Dense, ridge: float) -> Preconditioner:
+    """The second moments of the inputs, times the mean covariance of the class indicators."""
+    rows, classes = features.weight_shape
+    dtype, count = problem.shares.dtype, max(4096, 16 * rows)
+    sample = Dense(row_sample(inputs.values, count), inputs.rows, scale=inputs.scale).matrix
+    if features.unit is not None:
+        sample = jnp.pad(sample, ((0, 0), (0, 1)), constant_values=1)
+    sample *= jnp.sqrt(row_sample(problem.shares, count) * (inputs.rows[0] / len(sample)))[:, None]
+    gram = dot(sample.T, sample)
+    # The sample misses rare inputs and heavy rows, so make up its diagonal from all of the data.
+    squares = (problem.shares[:, None] * jnp.square(inputs.matrix)).sum(0)
+    squares = jnp.pad(squares, (0, rows - inputs.size), constant_values=1)
+    gram += jnp.diag(jnp.where(jnp.diagonal(gram) < squares / 2, squares, 0))
+    # One basis makes both the Gram matrix and the penalty diagonal.
+    typical = 1 / features.n_classes
+    penalty = problem.constraints.variance.reshape(rows, classes).mean(1) / typical
+    floor = 4 * rows**0.5 * max(ridge, problem.eps)
+    penalty += jnp.where(squares > 0, floor * jnp.diagonal(gram), 1)
+    factor = jnp.linalg.cholesky(gram + jnp.diag(penalty))
+    whiten = jax.scipy.linalg.solve_triangular(factor, jnp.eye(rows, dtype=dtype), lower=True)
+    penalised, rotation = jnp.linalg.eigh(dot(whiten * penalty, whiten.T))
+    basis, penalised = dot(whiten.T, rotation), penalised.clip(floor, 1)[:, None]
+
+    def at(probs: Array, variance: Array, added: Array) -> Callable[[Array], Linear]:
+        weighted = features.free_columns(probs) * jnp.sqrt(problem.shares)[:, None]
+        exact = features.free_columns(bernoulli_variances(problem.shares, probs)).sum(0)
+        between = jnp.where(jnp.eye(classes, dtype=bool), exact + 1e-30, -dot(weighted.T, weighted))
+        curvature, mixing = jnp.linalg.eigh(between)
+        curvature = jnp.maximum(curvature, 16 * problem.eps * curvature[-1])
+        if features.reference is None:  # a constant added to every class has no curvature
+            curvature += jnp.square(mixing.sum(0)) / classes * 1e-3 * curvature[-1]
+        softness = jnp.where(problem.constraints.variance.max() > 0, typical, curvature)
+        inverse = 1 / ((1 - penalised) * curvature + penalised * softness)
+
+        def restricted(free: Array) -> Linear:
+            def apply(residual: Array) -> jax.Array:
+                r = dot(dot(basis.T, (residual * free).reshape(rows, classes)), mixing)
+                return dot(basis, dot(r * inverse, mixing.T)).ravel() * free
+
+            return apply
+
+        return restricted
+
+    return at

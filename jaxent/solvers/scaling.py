@@ -1,0 +1,152 @@
+"""Generalised and improved iterative scaling.
+
+With f#(x, y) = Σ |f_j|, Jensen's inequality bounds the gain of a step δ from below by a sum with
+one term for each weight. Each term is largest where
+
+    Σ p̃·P·f_j·exp(δ_j·sign(f_j)·f#) + v_j·(w_j + δ_j) = b_j,
+
+so Ψ never falls. The bound still holds if f# is rounded up. GIS rounds it up to its maximum.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxent._arrays import Array
+from jaxent.solvers.loop import Evidence, Method, Step, refutes
+from jaxent.solvers.standard import Point, Standard
+
+# A target of zero asks for an infinite step; this is as much as a score may change instead.
+_LARGEST_CHANGE = 30
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class GIS:
+    """Generalised iterative scaling (Darroch and Ratcliff, 1972).
+
+    For non-negative features and no penalty the step is δ = log(b / E f) / C, where C is the
+    largest sum of the features. Signed features, unequal sums, masks and `l2` are handled; bounds
+    and `l1` are refused.
+    """
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class IIS:
+    """Improved iterative scaling (Della Pietra, Della Pietra and Lafferty, 1997).
+
+    Like `GIS`, but each outcome counts with its own sum of features, which allows longer steps
+    when the sums differ. Outcomes are grouped by that sum into at most 64 levels (fewer beyond
+    65,536 weights); sums that lie between levels are rounded up.
+    """
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaling(Method):
+    improved: bool = False
+
+    def start(
+        self, problem: Standard, weights: Array, tol: Array
+    ) -> tuple[Point, Any, Evidence, Step]:
+        features, size = problem.features, problem.features.size
+        positive = features.entrywise(lambda f: jnp.maximum(f, 0))
+        negative = features.entrywise(lambda f: jnp.maximum(-f, 0))
+        ones = jnp.ones_like(weights)
+        below = negative.scores(ones)
+        signed = below.max() > 0
+        sums = (positive.scores(ones) + below).reshape(problem.shape)
+        live = (problem.shares[:, None] > 0) & (
+            True if problem.log_prior is None else problem.log_prior > -jnp.inf
+        )
+        capacity = max(4, min(64, 2**22 // size)) if self.improved else 1
+        levels, count, level_of = _levels(jnp.where(live, sums, 0).ravel(), capacity)
+
+        def step(point: Point, by_level: Array) -> tuple[Point, Array, Evidence]:
+            mass = (problem.shares[:, None] * point.probs).ravel()
+
+            def fill(i: Array, table: Array) -> jax.Array:
+                part = jnp.where(level_of == i, mass, 0)
+                up = positive.moments(part)
+                down = jax.lax.cond(signed, negative.moments, lambda _: jnp.zeros_like(up), part)
+                rising = point.gap > 0
+                return table.at[i].set(
+                    jnp.stack([jnp.where(rising, up, down), jnp.where(rising, down, up)])
+                )
+
+            by_level = jax.lax.fori_loop(0, count, fill, by_level)
+            length = _root(
+                by_level, levels, count, problem.constraints.variance, jnp.abs(point.gap)
+            )
+            change = jnp.where(jnp.abs(point.gap) > point.noise, jnp.sign(point.gap) * length, 0)
+            after = problem.evaluate(point.weights + change)
+            certificate, refuted = refutes(problem, after, after.weights, tol)
+            return (
+                after,
+                by_level,
+                Evidence(certificate, refuted, stuck=(after.weights == point.weights).all()),
+            )
+
+        return (
+            problem.evaluate(weights),
+            jnp.zeros((capacity, 2, size), weights.dtype),
+            Evidence(weights),
+            step,
+        )
+
+
+def _levels(sums: Array, capacity: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Descending levels among the sums, how many there are, and the one that each sum rounds up to."""
+    largest = jnp.where(sums.max() > 0, sums.max(), 1)
+    ratio = jnp.minimum(
+        (jnp.where(sums > 0, sums, largest).min() / largest) ** (1 / capacity), 0.99
+    )
+
+    def descend(level: Array, _: None) -> tuple[jax.Array, jax.Array]:
+        return jnp.where(sums < level * ratio, sums, 0).max(), level
+
+    levels = jax.lax.scan(descend, largest, length=capacity)[1]
+    count = jnp.sum(levels > 0)
+    return levels, count, jnp.minimum(jnp.searchsorted(-levels, -sums, side="right"), count) - 1
+
+
+def _root(by_level: Array, levels: Array, count: Array, softness: Array, gap: Array) -> jax.Array:
+    """For each weight, the x ≥ 0 with Σ_m A_m·(e^{mx} − 1) + B_m·(1 − e^{−mx}) + v·x = gap.
+
+    Each iteration fits one exponential to the left side, which is exact for textbook GIS, and
+    falls back on bisection.
+    """
+    cap = _LARGEST_CHANGE / levels[0]
+
+    def refine(x: Array, low: Array, high: Array, at_zero: bool = False) -> tuple:
+        def add(i: Array, totals: tuple) -> tuple:
+            (growing, shrinking), m = by_level[i], levels[i]
+            growth = 0 if at_zero else jnp.expm1(m * x)
+            decay = 1 / (1 + growth)
+            up, down = growing * (1 + growth), shrinking * decay
+            terms = (growth * (growing + down), m * (up + down), m * m * (up - down))
+            return jax.tree.map(jnp.add, totals, terms)
+
+        value, slope, bend = jax.lax.fori_loop(
+            0, count, add, (softness * x, softness, jnp.zeros_like(x))
+        )
+        miss = gap - value
+        low, high = jnp.where(miss >= 0, x, low), jnp.where(miss < 0, x, high)
+        newton = miss / slope
+        z = newton * bend / slope
+        guess = jnp.minimum(x + newton * jnp.where(jnp.abs(z) < 1e-6, 1, jnp.log1p(z) / z), cap)
+        guess = jnp.where((z <= -1) | (slope == 0), cap, guess)
+        guess = jnp.where(
+            (guess >= low) & (guess < high), guess, (low + jnp.minimum(high, cap)) / 2
+        )
+        return guess, low, high, (jnp.abs(guess - x) > 1e-3 * guess).any()
+
+    zeros = jnp.zeros_like(gap)
+    state = (*refine(zeros, zeros, jnp.full_like(gap, jnp.inf), at_zero=True), 0)
+    return jax.lax.while_loop(
+        lambda state: state[3] & (state[4] < 50),
+        lambda state: (*refine(*state[:3]), state[4] + 1),
+        state,
+    )[0]

@@ -1,0 +1,132 @@
+"""Chooses the methods for a problem, and runs them on one problem or on a sweep."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxent.features.dense import Dense
+from jaxent.solvers.first_order import Optax
+from jaxent.solvers.loop import Limits, Method, Search, iterate
+from jaxent.solvers.newton import MAX_HESSIAN, Guarded, Newton, SinglePrecisionCG, prefers_matrix
+from jaxent.solvers.plain import Plain, fits_table
+from jaxent.solvers.scaling import GIS, IIS, Scaling
+from jaxent.solvers.standard import Standard
+
+Arguments = tuple[Standard, Search, Limits]
+
+
+def _methods(
+    solver: Any, problem: Standard, search: Search, swept: bool, shared: bool
+) -> list[Method]:
+    """Shortcuts first. The last method has every safeguard, and the last word."""
+    if isinstance(solver, GIS | IIS):
+        return [Scaling(improved=isinstance(solver, IIS))]
+    if not isinstance(solver, Newton):
+        return [Optax(solver)]
+    if solver.hessian == "cg" or (solver.hessian == "auto" and not prefers_matrix(problem)):
+        halves = problem.shares.dtype == jnp.float64 and problem.features.work > 2**16
+        return [SinglePrecisionCG()] * halves + [Guarded("cg")]
+    if problem.features.size > MAX_HESSIAN:
+        raise ValueError(
+            f"A Hessian for {problem.features.size} weights is too large (the limit is "
+            f"{MAX_HESSIAN}). Use Newton(), which then works without one."
+        )
+    if solver.hessian == "autodiff":
+        return [Guarded("autodiff")]
+    plain = isinstance(problem.features, Dense) and (swept or problem.features.work > 2**16)
+    return [Plain(swept=swept, shared_features=shared)] * (plain and search.history is None) + [
+        Guarded()
+    ]
+
+
+def run(solver: Any, problem: Standard, search: Search, limits: Limits) -> Search:
+    """Search for the maximum. Under `vmap` this sees the whole sweep, and works through it in chunks."""
+
+    @jax.custom_batching.custom_vmap
+    def one(problem: Standard, search: Search, limits: Limits) -> Search:
+        first, *rest = _methods(solver, problem, search, swept=False, shared=False)
+        search = iterate(first, problem, search, limits)
+        for method in rest:
+            search = jax.lax.cond(
+                search.unsettled,
+                functools.partial(iterate, method, problem, limits=limits),
+                lambda s: s,
+                search,
+            )
+        return search
+
+    @one.def_vmap
+    def many(size: int, batched: list, *arguments: Any) -> tuple[Search, Any]:
+        # An outer vmap loops over whole sweeps, so that memory stays that of one chunk.
+        sweep = jax.custom_batching.sequential_vmap(
+            functools.partial(_sweep, solver, size, tuple(batched))
+        )
+        result = sweep(*arguments)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return one(problem, search, limits)
+
+
+def _sweep(
+    solver: Any, size: int, batched: Any, problem: Standard, search: Search, limits: Limits
+) -> Search:
+    member = jax.eval_shape(lambda: _take((problem, search, limits), batched, 0))
+    shared = not any(jax.tree.leaves(batched[0].features))
+    pending = None
+    for method in _methods(solver, member[0], member[1], swept=True, shared=shared):
+        lean = isinstance(method, Plain) and shared and fits_table(member[0])
+        footprint = member[0].shape[0] * member[0].shape[1] if lean else member[0].features.work
+        elements = 2**17 if jax.default_backend() == "cpu" else 2**27
+        chunk = min(
+            size, max(32 if lean else 1, elements // (footprint + 4 * member[0].features.size ** 2))
+        )
+        if pending is not None and jax.default_backend() == "cpu":
+            chunk = min(chunk, 32)
+        search = _in_chunks(method, (problem, search, limits), batched, size, chunk, pending)
+        batched = (batched[0], jax.tree.map(lambda _: True, search), batched[2])
+        pending = search.unsettled
+    return search
+
+
+def _take(arguments: Arguments, batched: Any, members: Any) -> Arguments:
+    return jax.tree.map(
+        lambda leaf, has_axis: leaf[members] if has_axis else leaf, arguments, batched
+    )
+
+
+def _in_chunks(
+    method: Method, arguments: Arguments, batched: Any, size: int, chunk: int, pending: Any
+) -> Search:
+    """Run a method on the pending members, or on all, so that a slow one delays only its chunk."""
+    axes = jax.tree.map(lambda has_axis: 0 if has_axis else None, batched)
+    iterate_all = jax.vmap(functools.partial(iterate, method), in_axes=axes, axis_size=chunk)
+    if pending is None:
+        order, count = jnp.arange(size), size
+        shapes = jax.eval_shape(lambda: _result_shape(arguments, batched))
+        results = jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape), leaf.dtype), shapes)
+    else:
+        order, count, results = jnp.flatnonzero(pending, size=size), pending.sum(), arguments[1]
+
+    def work(i: Any, results: Search) -> Search:
+        # The last chunk is filled with repeats of its last member.
+        members = order[jnp.minimum(i * chunk + jnp.arange(chunk), count - 1)]
+        done = iterate_all(*_take(arguments, batched, members))
+        return jax.tree.map(lambda whole, part: whole.at[members].set(part), results, done)
+
+    return jax.lax.fori_loop(0, -(-count // chunk), work, results)
+
+
+def _result_shape(arguments: Arguments, batched: Any) -> Search:
+    search = _take(arguments, batched, 0)[1]
+    vector, scalar = search.weights, search.weights[0]
+    return dataclasses.replace(
+        search,
+        status=search.steps,
+        residual=scalar,
+        dual=scalar,
+        shortfall=vector,
+        certificate=vector,
+    )

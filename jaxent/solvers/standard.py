@@ -1,0 +1,212 @@
+"""A problem in the units that solvers work in, and the dual's local quantities there."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxent._arrays import Array, dot, pytree
+from jaxent.constraints import Constraints
+from jaxent.features.base import FeatureMap
+from jaxent.features.crossed import Crossed
+from jaxent.features.dense import Dense
+from jaxent.problem import Problem
+
+
+@pytree
+class Point:
+    """The dual at some weights.
+
+    Attributes:
+        shortfall: The origin of the constraints minus the model's moments.
+        gap: The gradient of Ψ; where Ψ has a kink, its smallest supergradient.
+        variance: Σ p̃(x) Var f under the model.
+        noise: The rounding error of computing `gap`.
+        allowance: `noise`, plus the rounding of the targets and of the scores.
+    """
+
+    weights: Array
+    dual: Array
+    shortfall: Array
+    gap: Array
+    variance: Array
+    noise: Array
+    allowance: Array
+    residual: Array
+    log_probs: Array | None = None
+    probs: Array | None = None
+
+
+@pytree
+class Standard:
+    """A problem with its features centred and scaled, and its weights flat.
+
+    Attributes:
+        joint: p̃(x, y) if the constraints are measured from the observed means, else None.
+        origin: Those means, or zeros.
+        offset: What was subtracted from the targets; their rounding is relative to it.
+    """
+
+    features: FeatureMap
+    log_prior: Array | None
+    shares: Array
+    joint: Array | None
+    origin: Array
+    offset: Array
+    constraints: Constraints
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.shares), self.features.rows[-1]
+
+    @property
+    def eps(self) -> float:
+        return float(jnp.finfo(self.shares.dtype).eps)
+
+    def scores(self, weights: Array) -> jax.Array:
+        return self.features.scores(weights).reshape(self.shape)
+
+    def logits(self, weights: Array) -> jax.Array:
+        scores = self.scores(weights)
+        return scores if self.log_prior is None else scores + self.log_prior
+
+    def softmax(self, weights: Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """log P, P and Σ p̃(x) log Z."""
+        logits = self.logits(weights)
+        top = jax.lax.stop_gradient(logits.max(1, keepdims=True))
+        terms = jnp.exp(logits - top)
+        total = terms.sum(1, keepdims=True)
+        log_total = jnp.log(total)
+        return (
+            logits - top - log_total,
+            terms / total,
+            jnp.sum(self.shares * (top + log_total)[:, 0]),
+        )
+
+    def dual(self, weights: Array, log_z: Array | None = None) -> jax.Array:
+        log_z = self.softmax(weights)[2] if log_z is None else log_z
+        return self.constraints.reward(weights) + dot(weights, self.origin) - log_z
+
+    def shortfall(self, probs: Array) -> jax.Array:
+        mass = self.shares[:, None] * probs
+        if self.joint is None:
+            return -self.features.moments(mass.ravel())
+        return self.features.moments(_balanced(self.joint - mass, probs).ravel())
+
+    def evaluate(self, weights: Array) -> Point:
+        log_probs, probs, log_z = self.softmax(weights)
+        variance = self.features.variances(self.shares, probs)
+        point = self.point(weights, log_z, self.shortfall(probs), variance)
+        return dataclasses.replace(point, log_probs=log_probs, probs=probs)
+
+    def point(self, weights: Array, log_z: Array, shortfall: Array, variance: Array) -> Point:
+        """Measure the miss of the optimality condition, in the fitted spread of each feature."""
+        eps, softness = self.eps, self.constraints.variance
+        bound = self.constraints.bound(weights, -shortfall)
+        gap = bound + shortfall - softness * weights
+        spread, size = jnp.sqrt(variance), jnp.abs(self.origin - shortfall)
+        noise = 2 * eps * (spread + jnp.abs(bound) + (size if self.joint is None else 0))
+        scores = jnp.minimum(eps * (4 + jnp.sum(jnp.abs(weights) * (spread + size))), eps**0.5)
+        # A target that the user summed in float64 is often off by more than its last digit.
+        targets = max(eps, 32 * np.finfo(float).eps) * jnp.abs(bound + self.offset)
+        allowance = noise + targets + spread * scores
+        miss = jnp.maximum(jnp.abs(gap) - allowance, 0)
+        residual = jnp.where(miss == 0, 0, miss / jnp.sqrt(variance + softness)).max()
+        dual = self.dual(weights, log_z)
+        residual = jnp.where(jnp.isnan(dual + gap.sum()), jnp.nan, residual)
+        return Point(weights, dual, shortfall, gap, variance, noise, allowance, residual)
+
+    def centred_scores(self, probs: Array, direction: Array) -> jax.Array:
+        """s = d·(f − E f): how a step in direction d changes log P, to first order."""
+        scores = self.scores(direction)
+        return scores - (probs * scores).sum(1, keepdims=True)
+
+    def covariance_product(self, probs: Array, direction: Array, careful: bool = True) -> jax.Array:
+        """Σ p̃(x) Cov f times a vector, without forming the matrix."""
+        change = self.shares[:, None] * probs * self.centred_scores(probs, direction)
+        return self.features.moments((_balanced(change, probs) if careful else change).ravel())
+
+    def covariance(self, probs: Array) -> jax.Array:
+        """Σ p̃(x) Cov f, which is minus the Hessian of the unpenalised dual."""
+        if isinstance(self.features, Dense):
+            deviations = self.features.deviations(self.shares, probs)
+            return dot(deviations.T, deviations)
+        columns = self.by_column(functools.partial(self.covariance_product, probs))
+        return (columns + columns.T) / 2
+
+    def by_column(self, product: functools.partial) -> jax.Array:
+        """The matrix of a linear function of the weights, a few columns at a time."""
+        size = self.features.size
+        batch = max(1, min(size, 2**22 // (self.shape[0] * self.shape[1])))
+        return jax.lax.map(product, jnp.eye(size, dtype=self.shares.dtype), batch_size=batch)
+
+    def astype(self, dtype: type) -> "Standard":
+        def cast(leaf: Array) -> Array:
+            return leaf.astype(dtype) if leaf.dtype == self.shares.dtype else leaf
+
+        return jax.tree.map(cast, self)
+
+
+def _balanced(change: Array, probs: Array) -> jax.Array:
+    """Make each row sum to zero at its dominant outcome, where 1 − P has lost its digits."""
+    top = probs > 0.75
+    return jnp.where(top, -jnp.where(top, 0, change).sum(1, keepdims=True), change)
+
+
+@pytree
+class Units:
+    """The change of coordinates between a problem and its standard form."""
+
+    scale: Array
+    anchor: Array | None
+
+    def _absorb(self, weights: Array, sign: int) -> jax.Array:
+        """Move the offsets of a classifier's inputs into its intercept, or out of it."""
+        if self.anchor is None:
+            return weights
+        table = weights.reshape(len(self.anchor) + 1, -1)
+        return jnp.vstack([table[:-1], table[-1] + sign * dot(self.anchor, table[:-1])]).ravel()
+
+    def to_standard(self, weights: Array) -> jax.Array:
+        return self._absorb(weights, 1) / self.scale
+
+    def to_user(self, weights: Array) -> jax.Array:
+        return self._absorb(weights * self.scale, -1)
+
+    def moments_to_user(self, moments: Array) -> jax.Array:
+        moments = moments / self.scale
+        if self.anchor is None:
+            return moments
+        table = moments.reshape(len(self.anchor) + 1, -1)
+        return (table + jnp.append(self.anchor, 0)[:, None] * table[-1]).ravel()
+
+
+def standardise(problem: Problem) -> tuple[Standard, Units]:
+    features, anchor = problem.features, None
+    if isinstance(features, Crossed):
+        features, anchor = dataclasses.replace(features, anchor=None), features.anchor
+    features, scale = features.rescaled(problem.dtype)
+    given = problem.constraints if problem.from_data else problem.bounds
+    assert given is not None
+    upper = None if given.upper is None else given.upper * scale
+    constraints = Constraints(given.lower * scale, upper, given.variance * scale * scale)
+    zeros = jnp.zeros_like(scale)
+    joint = problem.joint if problem.from_data else None
+    origin = zeros if joint is None else features.moments(joint.ravel())
+    offset = problem.mean_offset * scale if joint is None else zeros
+    log_prior = problem.log_prior
+    if log_prior is not None:
+        log_prior = log_prior - _prior_level(problem)[:, None]
+    standard = Standard(features, log_prior, problem.shares, joint, origin, offset, constraints)
+    return standard, Units(scale, anchor)
+
+
+def _prior_level(problem: Problem) -> jax.Array:
+    return jax.lax.stop_gradient(jnp.max(problem.log_prior, axis=1))  # type: ignore[arg-type]
+
+
+def prior_constant(problem: Problem) -> Array:
+    """The standard form's prior peaks at one, which adds this to Ψ and to D."""
+    return 0 if problem.log_prior is None else jnp.sum(problem.shares * _prior_level(problem))
