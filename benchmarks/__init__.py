@@ -1,0 +1,1 @@
+"""jaxent beside its peers. Run `python -m benchmarks --help`."""
