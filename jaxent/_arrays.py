@@ -42,6 +42,10 @@ def as_array(data: Any) -> Array:
         return data
     if isinstance(data, list | tuple) and is_traced(data):
         return jnp.asarray(data)
+    if np.ma.is_masked(data):
+        raise ValueError(
+            "A masked array has missing entries. Drop them, or fill them with .filled()."
+        )
     return np.asarray(data.toarray() if is_sparse(data) else data)
 
 

@@ -99,6 +99,12 @@ class Problem:
             return self.constraints
         return self.constraints.shifted(self.features.moments(self.joint.ravel()))
 
+    @property
+    def targets(self) -> Constraints:
+        """The constraints on the features as they were given, shaped like the weights."""
+        bounds = self.bounds.shifted(self.mean_offset)
+        return jax.tree.map(lambda leaf: leaf.reshape(self.weight_shape), bounds)
+
     def __repr__(self) -> str:
         contexts, outcomes = self.shape
         return (

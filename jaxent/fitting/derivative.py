@@ -136,10 +136,10 @@ def _solve_curvature(problem: Standard, weights: Array, free: Array, force: Arra
 def _covariance(problem: Standard, probs: Array) -> tuple[jax.Array, jax.Array]:
     """The covariance, and the size of the terms that made its diagonal."""
     features = problem.features
-    moments = features.moments((problem.shares[:, None] * probs).ravel())
     if isinstance(features, Dense) and fits_table(problem) and probs.dtype == jnp.float64:
+        moments = features.moments(probs[0])
         table, unpack = product_table(features.matrix, probs.dtype)
         second = unpack(dot(probs[0], table))
         return second - jnp.outer(moments, moments), 8 * jnp.diagonal(second)
     covariance = problem.covariance(probs)
-    return covariance, jnp.diagonal(covariance) + problem.eps * moments**2
+    return covariance, problem.covariance_magnitude(probs, covariance)

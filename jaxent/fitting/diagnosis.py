@@ -70,11 +70,8 @@ def _read_certificate(certificate: Array, problem: Problem) -> tuple[jax.Array, 
     """How much each feature adds to the certificate, and how far each outcome is from its best."""
     standard, units = standardise(problem)
     direction = units.to_standard(certificate.ravel())
-    available = jnp.broadcast_to(
-        True if standard.log_prior is None else standard.log_prior > -jnp.inf, standard.shape
-    )
-    uniform = available / available.sum(1, keepdims=True).astype(problem.dtype)
-    spread = jnp.sqrt(standard.features.variances(standard.shares, uniform))
+    available = standard.available
+    spread = jnp.sqrt(standard.features.variances(standard.shares, standard.uniform))
     scores = jnp.where(available, standard.scores(direction), -jnp.inf)
     depth = jnp.where(
         available & (standard.shares[:, None] > 0), scores.max(1, keepdims=True) - scores, 0

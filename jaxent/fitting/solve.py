@@ -100,7 +100,7 @@ def solve(
     if throw and status == Status.BOUNDARY:
         warnings.warn(diagnose(solution, problem).message, BoundaryWarning, stacklevel=2)
     elif throw and status != Status.CONVERGED:
-        raise SolveError(_advice(solution, problem, solver), solution)
+        raise SolveError(explain(solution, problem, solver), solution)
     return solution
 
 
@@ -125,7 +125,7 @@ def _for_equalities_only(problem: Problem, solver: Any) -> Problem:
     return dataclasses.replace(problem, constraints=dataclasses.replace(given, upper=None))
 
 
-def _advice(solution: Solution, problem: Problem, solver: Any) -> str:
+def explain(solution: Solution, problem: Problem, solver: Any) -> str:
     status = Status(int(solution.status))
     if status == Status.INFEASIBLE:
         return diagnose(solution, problem).message

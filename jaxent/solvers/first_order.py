@@ -23,12 +23,7 @@ class Optax(Method):
         import optax  # slow to import, and already loaded by whoever built the optimiser
 
         optimiser = optax.with_extra_args_support(self.optimiser)
-        available = jnp.ones(problem.shape, weights.dtype)
-        if problem.log_prior is not None:
-            available *= problem.log_prior > -jnp.inf
-        variance = problem.features.variances(
-            problem.shares, available / available.sum(1, keepdims=True)
-        )
+        variance = problem.features.variances(problem.shares, problem.uniform)
         variance = (
             jnp.where(variance > problem.eps**2 * 1e3, variance, 1) + problem.constraints.variance
         )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxent._arrays import Array, dot
+from jaxent._arrays import Array
 
 Linear = Callable[[Array], jax.Array]
 # Solves for the free entries of a right-hand side, and gives zero for the others.

@@ -58,9 +58,7 @@ class Scaling(Method):
         below = negative.scores(ones)
         signed = below.max() > 0
         sums = (positive.scores(ones) + below).reshape(problem.shape)
-        live = (problem.shares[:, None] > 0) & (
-            True if problem.log_prior is None else problem.log_prior > -jnp.inf
-        )
+        live = (problem.shares[:, None] > 0) & problem.available
         capacity = max(4, min(64, 2**22 // size)) if self.improved else 1
         levels, count, level_of = _levels(jnp.where(live, sums, 0).ravel(), capacity)
 

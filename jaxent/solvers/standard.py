@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +65,18 @@ class Standard:
     @property
     def eps(self) -> float:
         return float(jnp.finfo(self.shares.dtype).eps)
+
+    @property
+    def available(self) -> jax.Array:
+        """`[N, Y]`: which outcomes the prior and the mask allow."""
+        return jnp.broadcast_to(
+            True if self.log_prior is None else self.log_prior > -jnp.inf, self.shape
+        )
+
+    @property
+    def uniform(self) -> jax.Array:
+        available = self.available.astype(self.shares.dtype)
+        return available / available.sum(1, keepdims=True)
 
     def scores(self, weights: Array) -> jax.Array:
         return self.features.scores(weights).reshape(self.shape)
@@ -136,7 +149,14 @@ class Standard:
         columns = self.by_column(functools.partial(self.covariance_product, probs))
         return (columns + columns.T) / 2
 
-    def by_column(self, product: functools.partial) -> jax.Array:
+    def covariance_magnitude(self, probs: Array, covariance: Array) -> jax.Array:
+        """The size of the terms that made each variance, against which its rounding is judged."""
+        squares = self.features.moments((self.shares[:, None] * probs).ravel()) ** 2
+        if isinstance(self.features, Dense):
+            return jnp.diagonal(covariance) + self.eps * squares
+        return self.features.variances(self.shares, probs) + squares * (self.shape[0] == 1)
+
+    def by_column(self, product: Callable[[Array], Array]) -> jax.Array:
         """The matrix of a linear function of the weights, a few columns at a time."""
         size = self.features.size
         batch = max(1, min(size, 2**22 // (self.shape[0] * self.shape[1])))

@@ -1,0 +1,247 @@
+"""How well the data pin down a fit."""
+
+import dataclasses
+import functools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jaxent import duality
+from jaxent._arrays import Array, dot, float_dtype, pytree
+from jaxent._checks import check_shape, finite, non_negative, numbers
+from jaxent.problem import Problem
+from jaxent.solvers.standard import Standard, Units, standardise
+
+MAX_WEIGHTS = 4096
+Kind = Literal["classical", "sandwich"]
+
+
+def _check_size(problem: Problem) -> None:
+    if problem.features.size > MAX_WEIGHTS:
+        raise ValueError(
+            f"Inference forms the Hessian, which is limited to {MAX_WEIGHTS} weights; this problem "
+            f"has {problem.features.size}. Bootstrap the sample weights instead."
+        )
+
+
+@pytree
+class _Information:
+    """The curvature of the mean log-likelihood at a fit, in standard units.
+
+    Attributes:
+        inverse: A generalised inverse of covariance plus penalty, over the free weights.
+        null: Orthonormal columns, or zeros, that span what is not identified, in units of `scale`.
+    """
+
+    standard: Standard
+    units: Units
+    probs: Array
+    free: Array
+    covariance: Array
+    inverse: Array
+    null: Array
+    scale: Array
+
+    @classmethod
+    def at(cls, weights: Array, problem: Problem) -> "_Information":
+        standard, units = standardise(problem)
+        probs = standard.softmax(units.to_standard(weights))[1]
+        if problem.observed is not None:
+            # What a boundary solution rules out holds no information, however far the solver went.
+            expected = problem.context_counts[:, None] * probs
+            gone = (problem.counts == 0) & (probs < standard.eps**0.75) & (expected < 1e-3)
+            probs = jnp.where(gone, 0, probs)
+            probs /= probs.sum(1, keepdims=True)
+        softness = standard.constraints.variance
+        free = (weights != 0) | ~standard.constraints.has_kink
+        covariance = standard.covariance(probs)
+        magnitude = jax.lax.stop_gradient(
+            standard.covariance_magnitude(probs, covariance) + softness
+        )
+        scale = jax.lax.rsqrt(jnp.where(magnitude > 0, magnitude, 1))
+        matrix = (covariance + jnp.diag(softness)) * (scale * free) * (scale * free)[
+            :, None
+        ] + jnp.diag(~free)
+        values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(matrix))
+        null = vectors * (values < 16 * standard.eps * jnp.maximum(values[-1], 1))
+        inverse = jnp.linalg.inv(matrix + dot(null, null.T)) - dot(null, null.T)
+        inverse *= (scale * free) * (scale * free)[:, None]
+        return cls(standard, units, probs, free, covariance, inverse, null, scale)
+
+
+def weight_covariance(
+    weights: Any, problem: Problem, *, kind: Kind = "classical", n_observations: Any = None
+) -> jax.Array:
+    """The covariance of fitted weights, `[k, k]` over the flattened weights.
+
+    Sample weights and counts are frequencies. With `l2` the Hessian includes the penalty. A weight
+    that is not identified (a redundant feature, a diverging weight, any weight of an unpenalised
+    classifier with no reference class) has an infinite variance. One that is held at zero by a
+    bound or by `l1` has NaN. The covariances of either with other weights are NaN.
+
+    Args:
+        weights: The fitted weights. At most 4,096.
+        problem: The problem that they solve.
+        kind: `"classical"` is the inverse Hessian H⁻¹ of the total log-likelihood. `"sandwich"` is
+            H⁻¹ B H⁻¹, with B the sum of the outer products of the observations' scores; it stays
+            right when the model is wrong.
+        n_observations: The size of the sample behind the targets, if the problem holds no data.
+    """
+    _check_size(problem)
+    if kind not in ("classical", "sandwich"):
+        raise ValueError(f"kind must be 'classical' or 'sandwich', not {kind!r}.")
+    if n_observations is not None:
+        n_observations = non_negative(n_observations, "n_observations", problem.dtype)
+    elif problem.observed is None:
+        raise ValueError(
+            "Standard errors need a sample size: give the problem its data, or pass n_observations."
+        )
+    return _weight_covariance(duality.flat_weights(weights, problem), problem, n_observations, kind)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _weight_covariance(
+    weights: Array, problem: Problem, total: Array | None, kind: Kind
+) -> jax.Array:
+    information = _Information.at(weights, problem)
+    standard, probs, covariance = information.standard, information.probs, information.inverse
+    if kind == "sandwich":
+
+        def scores_product(direction: Array) -> jax.Array:
+            weighted = problem.joint * standard.centred_scores(probs, direction)
+            return standard.features.moments(
+                (weighted - probs * weighted.sum(1, keepdims=True)).ravel()
+            )
+
+        covariance = dot(covariance, dot(standard.by_column(scores_product), covariance))
+    to_user = jax.vmap(information.units.to_user, 1, 1)
+    covariance = to_user(to_user(covariance).T) / (
+        problem.context_counts.sum() if total is None else total
+    )
+    reach = to_user(jnp.diag(information.scale))
+    reach /= jnp.abs(reach).max(1, keepdims=True)
+    unidentified = jnp.linalg.norm(dot(reach, information.null), axis=1) > standard.eps**0.4
+    known = information.free & ~unidentified
+    unknown = jnp.where(jnp.diag(unidentified & information.free), jnp.inf, jnp.nan)
+    return jnp.where(known & known[:, None], covariance, unknown)
+
+
+def standard_errors(
+    weights: Any, problem: Problem, *, kind: Kind = "classical", n_observations: Any = None
+) -> jax.Array:
+    """The standard error of each weight: the root of the diagonal of `weight_covariance`.
+
+    >>> import jaxent
+    >>> coin = jaxent.moment_problem([0, 1], counts=[2, 8])
+    >>> print(jaxent.standard_errors(jaxent.solve(coin).weights, coin).round(4))  # √(1/2 + 1/8)
+    [0.7906]
+    """
+    covariance = weight_covariance(weights, problem, kind=kind, n_observations=n_observations)
+    return jnp.sqrt(jnp.diagonal(covariance)).reshape(problem.weight_shape)
+
+
+@pytree
+class FitStatistics:
+    """Measures of fit, with counts and sample weights as frequencies.
+
+    Attributes:
+        log_likelihood: The total, Σ count·log P(y|x).
+        aic: −2·log_likelihood + 2·n_parameters.
+        bic: −2·log_likelihood + n_parameters·log(n_observations).
+        g_squared: The deviance 2 Σ count·log(count / fitted count).
+        degrees_of_freedom: Those of `g_squared`: the available outcomes, less one for each
+            context, less `n_parameters`.
+        n_parameters: The rank of the free weights' information; with `l2`, their effective number.
+        n_observations: The total count.
+    """
+
+    log_likelihood: Array
+    aic: Array
+    bic: Array
+    g_squared: Array
+    degrees_of_freedom: Array
+    n_parameters: Array
+    n_observations: Array
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            f"{f.name:<20}{getattr(self, f.name):{_style(getattr(self, f.name))}}"
+            for f in dataclasses.fields(self)
+        )
+
+
+def _style(value: Any) -> str:
+    return (
+        ".8g"
+        if getattr(value, "shape", None) == () and not isinstance(value, jax.core.Tracer)
+        else ""
+    )
+
+
+def fit_statistics(weights: Any, problem: Problem) -> FitStatistics:
+    """Total log-likelihood, AIC, BIC and G² of a fit to observed data."""
+    _check_size(problem)
+    return _fit_statistics(duality.flat_weights(weights, problem), problem)
+
+
+@jax.jit
+def _fit_statistics(weights: Array, problem: Problem) -> FitStatistics:
+    counts, totals, information = (
+        problem.counts,
+        problem.context_counts,
+        _Information.at(weights, problem),
+    )
+    size = totals.sum()
+    total = size * duality.log_likelihood(weights, problem)
+    seen = counts > 0
+    log_shares = jnp.log(jnp.where(seen, counts, 1) / jnp.where(seen, totals[:, None], 1))
+    log_probs = jnp.where(seen, duality.log_probs(weights, problem).reshape(problem.shape), 0)
+    parameters = jnp.sum(information.inverse * information.covariance)
+    parameters = jnp.where(problem.bounds.variance.any(), parameters, parameters.round())
+    cells = jnp.sum((totals > 0) * ((information.standard.uniform > 0).sum(1) - 1))
+    aic, bic = 2 * (parameters - total), parameters * jnp.log(size) - 2 * total
+    deviance = jnp.maximum(2 * jnp.sum(counts * (log_shares - log_probs)), 0)
+    return FitStatistics(total, aic, bic, deviance, cells - parameters, parameters, size)
+
+
+def effective_sample_size(probs: Any) -> jax.Array:
+    """Kish's (Σ p)² / Σ p²: the size of an unweighted sample as precise as this reweighting.
+
+    >>> import jaxent
+    >>> print(jaxent.effective_sample_size([0.5, 0.5, 0.0]))
+    2.0
+    """
+    probs = non_negative(probs, "probs", float_dtype(numbers(probs, "probs")))
+    probs = jnp.asarray(probs) / probs.max(-1, keepdims=True)
+    return probs.sum(-1) ** 2 / jnp.square(probs).sum(-1)
+
+
+def reweighted_mean(weights: Any, problem: Problem, values: Any) -> tuple[jax.Array, jax.Array]:
+    """The mean of `values` `[n]` under a reweighting of n sampled units, and its standard error.
+
+    The error is that of a calibration estimator with fixed targets: √(Σ p²·e²), where e is what
+    is left of the values after their p-weighted regression on the features that bind.
+    """
+    _check_size(problem)
+    if len(problem.features.rows) != 1:
+        raise ValueError(
+            "reweighted_mean needs a moment_problem, whose outcomes are the sampled units."
+        )
+    values = finite(numbers(values, "values"), "values")
+    check_shape(values, "values", problem.features.rows)
+    return _reweighted_mean(
+        duality.flat_weights(weights, problem), problem, values.astype(problem.dtype)
+    )
+
+
+@jax.jit
+def _reweighted_mean(
+    weights: Array, problem: Problem, values: Array
+) -> tuple[jax.Array, jax.Array]:
+    information = _Information.at(weights, problem)
+    standard, probs = information.standard, information.probs[0]
+    mean = jnp.sum(probs * values)
+    slopes = dot(information.inverse, standard.features.moments(probs * (values - mean)))
+    residuals = values - mean - standard.centred_scores(information.probs, slopes)[0]
+    return mean, jnp.linalg.norm(probs * residuals)

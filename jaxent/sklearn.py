@@ -1,0 +1,156 @@
+"""A scikit-learn classifier that calls `solve`. It needs the `sklearn` extra."""
+
+import warnings
+from numbers import Real
+from typing import Any, Self
+
+import jax
+import numpy as np
+from scipy.special import log_softmax, softmax
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from jaxent._arrays import is_sparse
+from jaxent._checks import check_shape, non_negative
+from jaxent.constructors import classification_problem
+from jaxent.fitting.solve import explain, solve
+from jaxent.solvers.loop import Status
+from jaxent.solvers.newton import Newton
+
+
+class MaxEntClassifier(ClassifierMixin, BaseEstimator):
+    """The maximum-entropy classifier: `LogisticRegression`'s model, solved to convergence.
+
+    Float32 input is fitted in float32 and any other in float64, whatever JAX's x64 setting.
+    Separable data with `C=numpy.inf`, or a fit that stops short, gives a `ConvergenceWarning`.
+
+    Args:
+        C: The inverse of the penalty on the summed log-likelihood. `numpy.inf` means none.
+        l1_ratio: The share of the penalty that is L1, which gives exact zeros; the rest is L2.
+        fit_intercept: Whether to fit an unpenalised intercept.
+        class_weight: `"balanced"`, or a dict from class to weight.
+        solver: As in `solve`. By default `Newton()`.
+        tol: As in `solve`.
+        max_iter: As `max_steps` in `solve`.
+
+    Attributes:
+        classes_: The sorted labels.
+        coef_: `[K, d]`, or `[1, d]` for two classes.
+        intercept_: `[K]`, or `[1]` for two classes.
+        n_iter_: The solver's steps, `[1]`.
+
+    >>> from jaxent.sklearn import MaxEntClassifier
+    >>> model = MaxEntClassifier(C=10).fit([[0], [1], [2], [3]], ["no", "no", "yes", "yes"])
+    >>> print(model.predict([[0.5], [2.5]]))
+    ['no' 'yes']
+    """
+
+    def __init__(
+        self,
+        C: float = 1.0,
+        *,
+        l1_ratio: float = 0.0,
+        fit_intercept: bool = True,
+        class_weight: Any = None,
+        solver: Any = None,
+        tol: float | None = None,
+        max_iter: int | None = None,
+    ) -> None:
+        self.C = C
+        self.l1_ratio = l1_ratio
+        self.fit_intercept = fit_intercept
+        self.class_weight = class_weight
+        self.solver = solver
+        self.tol = tol
+        self.max_iter = max_iter
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to `X` `[N, d]`, dense or sparse, and labels `y`. Sample weights are frequencies."""
+        if not (isinstance(self.C, Real) and self.C > 0):
+            raise ValueError(f"C must be positive, but is {self.C!r}.")
+        if not (isinstance(self.l1_ratio, Real) and 0 <= self.l1_ratio <= 1):
+            raise ValueError(f"l1_ratio must lie between 0 and 1, but is {self.l1_ratio!r}.")
+        X, y = validate_data(self, X, y, accept_sparse="csr", dtype=[np.float64, np.float32])
+        check_classification_targets(y)
+        self.classes_, labels = np.unique(y, return_inverse=True)
+        weights = non_negative(
+            np.ones(len(y)) if sample_weight is None else sample_weight,
+            "sample_weight",
+            np.dtype(float),
+        )
+        weights = np.full(len(y), weights) if weights.ndim == 0 else np.asarray(weights)
+        check_shape(weights, "sample_weight", y.shape)
+        if not weights.any():
+            raise ValueError("sample_weight must have at least one weight that is not zero.")
+        if self.class_weight is not None:
+            by_class = compute_class_weight(
+                self.class_weight, classes=self.classes_, y=y, sample_weight=weights
+            )
+            weights = weights * np.nan_to_num(by_class)[labels]
+        penalty = 1 / (self.C * weights.sum())
+        solver = Newton() if self.solver is None else self.solver
+        X, labels, weights = _padded(X, labels, weights)
+        with jax.enable_x64(X.dtype == np.float64):
+            problem = classification_problem(
+                X,
+                labels,
+                n_classes=len(self.classes_),
+                sample_weight=weights,
+                intercept=self.fit_intercept,
+                reference_class=0 if len(self.classes_) == 2 else None,
+                l2=penalty * (1 - self.l1_ratio),
+                l1=penalty * self.l1_ratio if self.l1_ratio else None,
+            )
+            solution = solve(problem, solver, tol=self.tol, max_steps=self.max_iter, throw=False)
+            if int(solution.status) != Status.CONVERGED:
+                separable = (
+                    "The classes are separable, so some coefficients diverge. Use a finite C."
+                )
+                message = separable if solution.ok else explain(solution, problem, solver)
+                warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        fitted = np.array(solution.weights)
+        self.coef_ = fitted[: X.shape[1]].T
+        self.intercept_ = fitted[-1] if self.fit_intercept else np.zeros_like(fitted[-1])
+        self.n_iter_ = np.array([int(solution.steps)])
+        return self
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The score of each class, `[N, K]`; for two classes the log-odds of the second, `[N]`."""
+        check_is_fitted(self)
+        X = validate_data(self, X, accept_sparse="csr", reset=False)
+        scores = X @ self.coef_.T + self.intercept_
+        return scores[:, 0] if len(self.classes_) == 2 else scores
+
+    def _scores(self, X: Any) -> np.ndarray:
+        scores = self.decision_function(X)
+        return np.column_stack([np.zeros_like(scores), scores]) if scores.ndim == 1 else scores
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest class of each row."""
+        best = self._scores(X).argmax(1)
+        return self.classes_[best]
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """P(y|x), `[N, K]`."""
+        return softmax(self._scores(X), axis=1)
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """log P(y|x), `[N, K]`."""
+        return log_softmax(self._scores(X), axis=1)
+
+
+def _padded(X: Any, labels: np.ndarray, weights: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
+    """Repeat a row with weight zero up to a round size, so that folds share a compilation."""
+    count = len(labels)
+    step = 1 << max((count - 1).bit_length() - (5 if count > 4096 else 0), 6)
+    shortest = np.diff(X.indptr).argmin() if is_sparse(X) else 0
+    rows = np.r_[:count, np.full(-count % step, shortest)]
+    return X[rows], labels[rows], np.pad(weights, (0, -count % step))
