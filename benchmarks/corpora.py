@@ -22,10 +22,11 @@ def locate(name):
 
 def ppattach(path):
     """Ratnaparkhi's attachments: an indicator for each combination of the four head words."""
+    # Terms sort by template, so that the j-th entry of every training row is of the same one.
+    templates = [c for n in range(1, 5) for c in itertools.combinations(range(4), n)]
 
     def example(*fields):
-        words = list(enumerate(fields[:4]))
-        return [c for n in range(1, 5) for c in itertools.combinations(words, n)], fields[4]
+        return [(slots, *(fields[i] for i in slots)) for slots in templates], fields[4]
 
     return _load(path, example)
 
