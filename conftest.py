@@ -1,6 +1,12 @@
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+
+# The tests are nearly all compilation, which this older code generator does three times as fast.
+if jax.__version__.startswith("0.10."):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 settings.register_profile(
     "quick",

@@ -31,7 +31,7 @@ class Options:
 
 def default_max_steps(solver: Any) -> int:
     return (
-        500 if isinstance(solver, Newton) else 200_000 if isinstance(solver, GIS | IIS) else 20_000
+        2000 if isinstance(solver, Newton) else 200_000 if isinstance(solver, GIS | IIS) else 20_000
     )
 
 

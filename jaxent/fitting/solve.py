@@ -54,7 +54,7 @@ def solve(
         tol: The largest miss allowed in any moment, in its fitted standard deviations. By default
             1e-10 in float64 and 1e-5 in float32, or 1e-6 in float64 if every weight but the
             intercept has an `l2` and the scores and weights number more than 30,000.
-        max_steps: By default 500 for Newton, 20,000 for optax and 200,000 for iterative scaling.
+        max_steps: By default 2,000 for Newton, 20,000 for optax and 200,000 for iterative scaling.
         init: Weights to start from. By default zeros.
         throw: If there is no answer, raise `SolveError`, or give NaN when traced. An eager
             `BOUNDARY` warns. With `False`, return the last iterate and its status in silence.

@@ -64,6 +64,10 @@ class _Memory:
     least_curvature: Array
     least_residual: Array
     idle_steps: Array
+    best_dual: Array
+    skew: Array
+    on_face: Array
+    recession: Array  # the direction in which the weights diverge, once on a face
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,44 +105,73 @@ class Guarded(Method):
             sign = linear.orthant(point.weights, gap, problem.constraints.has_kink)
             damped = jnp.sum(ridge * direction * direction)
             damping = damped / jnp.maximum(damped + line.curvature, jnp.finfo(gap.dtype).tiny)
-            longest = jnp.where(damping < 0.5, linear.room(point.weights, direction, sign).min(), 1)
-            length = line.search(longest)
+            room = linear.room(point.weights, direction, sign).min()
+            longest = jnp.where(damping < 0.5, room, 1)
+            fading = (line.skew < -0.05) & (line.rise < jnp.minimum(-line.skew, 1) * work.eps**0.4)
+            drained = fading & (line.faded_mass <= line.least_mass)
+            # Rounding is about to swamp the Newton step, so finish the draining in one go.
+            to_limit = jnp.log(line.faded_mass / problem.eps**1.6) / -line.skew
+            length = jnp.where(
+                drained, jnp.minimum(jnp.maximum(to_limit, 1), room), line.search(longest)
+            )
             moved = point.weights + length * direction
             after = problem.evaluate(jnp.where(moved * sign < 0, 0, moved))
 
             progress = (
                 (line.curvature < 0.8 * memory.least_curvature)
                 | (after.residual < 0.8 * memory.least_residual)
-                | (length**2 * line.curvature > 100 * problem.eps)
+                | (
+                    (length**2 * line.curvature > 100 * problem.eps)
+                    & (after.dual > memory.best_dual)
+                )
             )
+            # A step that mends the errors of a long draining step looks unskewed too.
+            unskewed = (jnp.abs(line.skew) < 0.05) & (memory.skew > -0.5)
+            refilling = (line.skew > 1) & (line.slope > 16 * line.rounding)
+            on_face = drained | (memory.on_face & ~refilling)
             memory = _Memory(
                 # Starting high keeps rounding errors out of the weights of redundant features.
-                jnp.where(broken, memory.ridge * 64, jnp.maximum(memory.ridge / 8, least_ridge)),
-                jnp.where(
-                    broken,
-                    memory.least_curvature,
-                    jnp.minimum(memory.least_curvature, line.curvature),
+                ridge=jnp.where(
+                    broken, memory.ridge * 64, jnp.maximum(memory.ridge / 8, least_ridge)
                 ),
-                jnp.minimum(memory.least_residual, after.residual),
-                jnp.where(progress & ~broken, 0, memory.idle_steps + 1),
+                least_curvature=jnp.minimum(
+                    memory.least_curvature, jnp.where(broken, jnp.inf, line.curvature)
+                ),
+                least_residual=jnp.minimum(memory.least_residual, after.residual),
+                idle_steps=jnp.where(progress & ~broken, 0, memory.idle_steps + 1),
+                best_dual=jnp.maximum(memory.best_dual, after.dual),
+                skew=line.skew,
+                on_face=on_face,
+                recession=jnp.where(memory.on_face & on_face, memory.recession, direction),
             )
-            stuck = memory.idle_steps >= 6
             error = jnp.sqrt(line.curvature) * (jnp.abs(line.skew) + damping + jnp.abs(1 - length))
-            interior = (jnp.abs(line.skew) < 0.05) & (error <= 10 * tol) & ~broken
-            fading = (line.skew < -0.05) & (line.rise < -line.skew * work.eps**0.4)
-            drained = fading & (line.faded_mass * jnp.exp(length * line.skew) <= line.least_mass)
+            interior = unskewed & (error <= 10 * tol) & ~broken
             by_step, step_refutes = refutes(problem, point, direction, tol)
             by_weights, weights_refute = refutes(problem, point, point.weights, tol)
-            certificate = jnp.where(weights_refute & ~step_refutes, by_weights, by_step)
             evidence = Evidence(
-                certificate, step_refutes | weights_refute, fading, interior | drained, stuck
+                jnp.where(
+                    step_refutes, by_step, jnp.where(weights_refute, by_weights, memory.recession)
+                ),
+                refuted=step_refutes | weights_refute,
+                fading=fading | on_face,
+                finished=interior | on_face,
+                stuck=memory.idle_steps >= 6,
             )
             return after, memory, evidence
 
         point = problem.evaluate(weights)
         first_ridge = least_ridge if self.hessian == "cg" else work.eps**0.5
         infinity = jnp.full_like(point.dual, jnp.inf)
-        memory = _Memory(jnp.full_like(point.dual, first_ridge), infinity, infinity, jnp.int32(0))
+        memory = _Memory(
+            jnp.full_like(point.dual, first_ridge),
+            infinity,
+            infinity,
+            jnp.int32(0),
+            point.dual,
+            jnp.zeros_like(infinity),
+            jnp.array(False),
+            weights,
+        )
         return point, memory, Evidence(jnp.zeros_like(weights), finished=False), step
 
     def _by_matrix(self, problem: Standard) -> Callable[[Point, Array, Array], jax.Array]:
@@ -259,10 +292,9 @@ class _Line:
 
     @property
     def least_mass(self) -> jax.Array:
-        """The faded mass that rounding could no longer tell from zero."""
-        return jnp.maximum(
-            4 * self.rounding / jnp.abs(self.skew), jnp.finfo(self.slope.dtype).eps ** 1.5
-        )
+        """The least faded mass that still stands clear of rounding."""
+        eps = jnp.finfo(self.slope.dtype).eps
+        return jnp.maximum(4 * eps**-0.14 * self.rounding / jnp.abs(self.skew), eps**1.4)
 
     def gain(self, length: Array) -> jax.Array:
         """Ψ(w + t·d) − Ψ(w), from terms that do not cancel."""
@@ -276,8 +308,10 @@ class _Line:
 
     def search(self, longest: Array) -> jax.Array:
         """Halve the step until it pays. If the full step pays better than forecast, double it."""
-        # No outcome may come to swamp the rest, and none that matters may be drained at once.
-        headroom = (2 - self.log_probs - jnp.log(self.shares)[:, None]) / self.change
+        # An outcome may rise until it cancels the slope, or by 8, but not until it swamps the rest.
+        log_mass = self.log_probs + jnp.log(self.shares)[:, None]
+        cancelling = jnp.log(self.slope.astype(self.change.dtype) / self.change) - log_mass
+        headroom = jnp.minimum(jnp.maximum(cancelling, 8), 2 - log_mass) / self.change
         cap = jnp.where(self.change > 0, headroom, jnp.inf).min()
         cap = jnp.minimum(cap, jnp.where(self.skew < 0, -8 / self.skew, jnp.inf))
         # Draining past rounding level would wipe out the evidence of a face.

@@ -103,11 +103,14 @@ def _kronecker(problem: Standard, features: Crossed, inputs: Dense, ridge: float
             curvature += jnp.square(mixing.sum(0)) / classes * 1e-3 * curvature[-1]
         softness = jnp.where(problem.constraints.variance.max() > 0, typical, curvature)
         inverse = 1 / ((1 - penalised) * curvature + penalised * softness)
+        # Near a face some features all but lose their variance, which no Kronecker product shows.
+        faded = variance + added < 1e-4 * jnp.repeat(squares, classes) * exact.max()
+        extra = jnp.where(faded, 1 / (variance + added), 0)
 
         def restricted(free: Array) -> Linear:
             def apply(residual: Array) -> jax.Array:
                 r = dot(dot(basis.T, (residual * free).reshape(rows, classes)), mixing)
-                return dot(basis, dot(r * inverse, mixing.T)).ravel() * free
+                return (dot(basis, dot(r * inverse, mixing.T)).ravel() + extra * residual) * free
 
             return apply
 
