@@ -98,7 +98,7 @@ def fit(
     optimum = differentiable(standard, (search.weights, search.shortfall, search.dual), solved)
     constant = prior_constant(problem)
     results = (
-        units.to_user(_centre_classes(standard, optimum.weights)).reshape(problem.weight_shape),
+        _centre_classes(standard, units.to_user(optimum.weights)).reshape(problem.weight_shape),
         optimum.probs.reshape(problem.features.rows),
         (units.moments_to_user(optimum.moments) + problem.mean_offset).reshape(
             problem.weight_shape

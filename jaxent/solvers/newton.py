@@ -140,7 +140,7 @@ class Guarded(Method):
                 least_residual=jnp.minimum(memory.least_residual, after.residual),
                 idle_steps=jnp.where(progress & ~broken, 0, memory.idle_steps + 1),
                 best_dual=jnp.maximum(memory.best_dual, after.dual),
-                skew=line.skew,
+                skew=line.skew.astype(gap.dtype),
                 on_face=on_face,
                 recession=jnp.where(memory.on_face & on_face, memory.recession, direction),
             )
