@@ -1,6 +1,7 @@
 """The edge of the library: data as users hold it becomes arrays here."""
 
 import dataclasses
+import functools
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -87,6 +88,13 @@ def to_host_if_small(array: Array) -> Array:
 def dot(a: Array, b: Array) -> jax.Array:
     """A matrix product at full precision: a GPU's float32 default keeps only three digits."""
     return jnp.matmul(a, b, precision=HIGHEST)
+
+
+def row_sums(table: Array) -> jax.Array:
+    """`table.sum(1, keepdims=True)`. XLA reduces a short last axis several times slower than this."""
+    if table.shape[1] > 8 or len(table) < 1000:
+        return table.sum(1, keepdims=True)
+    return functools.reduce(jnp.add, jnp.split(table, table.shape[1], axis=1))
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:

@@ -1,6 +1,7 @@
 """The three ways to state a problem. Data is converted and checked here, once."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -83,7 +84,7 @@ def conditional_problem(
 
     Args:
         features: An array `[N, Y, k]` or a feature map.
-        observed: The index of the chosen candidate `[N]`, or counts `[N, Y]`.
+        observed: The index of the chosen candidate `[N]`, or counts `[N, Y]`, which may be flat.
         targets: As in `moment_problem`. By default, the observed means. With neither targets nor
             observations the problem serves for prediction.
         mask: `[N, Y]`, true where a candidate is available. The features of the others are
@@ -103,7 +104,7 @@ def conditional_problem(
     if len(features.rows) != 2:
         raise ValueError(
             f"features must have shape [N, Y, k], but have {(*features.rows, features.size)}. "
-            "For a sparse matrix use features.sparse(matrix, n_outcomes=Y)."
+            "For one row per candidate use features.dense or features.sparse with n_outcomes=Y."
         )
     dtype = _precision(features, targets, prior)
     if mask is not None:
@@ -114,6 +115,8 @@ def conditional_problem(
         mask = mask.astype(bool)
     features, offsets = features.prepared(dtype, mask, True)
     observed = None if observed is None else numbers(observed, "observed")
+    if observed is not None and observed.shape == (math.prod(features.rows),) != features.rows[:1]:
+        observed = observed.reshape(features.rows)
     return _assemble(
         features, offsets, dtype, observed, sample_weight, targets, prior, mask, l1, l2
     )
@@ -165,6 +168,8 @@ def classification_problem(
         )
     reference = None if reference_class is None else classes.index(reference_class)
     features = crossed(X, len(classes), intercept=intercept, reference=reference)
+    if observed is not None:
+        check_shape(observed, "y", features.rows[:1], features.rows)
     dtype = _precision(features, targets, prior)
     (l1, l1_spares), (l2, l2_spares) = _penalty(l1, "l1", features), _penalty(l2, "l2", features)
     # A free intercept absorbs any offset of the inputs.
@@ -277,8 +282,12 @@ def _assemble(
         constraints = build_constraints(None, l1, l2, features, 0, dtype)
     offsets = tuple(offset.astype(dtype, copy=False) for offset in offsets)
     from_data = targets is None and observed is not None
+    # Offsets are removed at the targets' own precision. One that was summed in float64 is often
+    # off by more than its last digit.
+    narrow = any(getattr(leaf, "dtype", float) == np.float32 for leaf in jax.tree.leaves(targets))
+    eps = np.asarray(2.0**-23 if narrow else 2.0**-47, dtype)
     return Problem(
-        features, offsets, log_prior, observed, sample_weight, constraints, from_data, dtype
+        features, offsets, log_prior, observed, sample_weight, constraints, eps, from_data, dtype
     )
 
 
@@ -324,14 +333,14 @@ def _observed(
     check_shape(observed, "observed", shape[:1], shape)
     xp = namespace(observed, weight, log_prior)
     unavailable = (
-        "is observed but unavailable: the mask or the prior rules it out. Correct one of them."
+        "is an unavailable outcome: the mask or the prior rules it out. Correct one of them."
     )
     ignored = False if weight is None else weight == 0
     if observed.ndim == 2:
         observed = non_negative(observed, "observed", dtype)
         if log_prior is not None:
             ok = (((observed == 0) | (log_prior != -np.inf)).T | ignored).T
-            observed = require(ok, observed, "outcome", unavailable)
+            observed = require(ok, observed, "observed", unavailable)
         return observed, weight
     ok = (observed >= 0) & (observed < shape[1])
     ok &= observed == xp.floor(observed) if observed.dtype.kind == "f" else True
@@ -340,7 +349,7 @@ def _observed(
     if log_prior is not None:
         chosen = xp.broadcast_to(log_prior, shape)[xp.arange(shape[0]), labels]
         available = (chosen != -np.inf) | ignored
-        require(available, labels, "label", unavailable)
+        require(available, labels, "observed", unavailable)
         ok = ok & available
     if is_traced(ok):
         weight = require(ok, np.ones(shape[0], dtype) if weight is None else weight, "", "")

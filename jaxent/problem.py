@@ -27,6 +27,7 @@ class Problem:
         sample_weight: `[N]` or None.
         constraints: Measured from the observed means if `from_data`, else from the mean offset.
             None in a problem that only serves for prediction.
+        target_eps: The relative rounding of the targets as they were given.
         from_data: Whether the targets are the observed means.
     """
 
@@ -36,6 +37,7 @@ class Problem:
     observed: Array | None
     sample_weight: Array | None
     constraints: Constraints | None
+    target_eps: Array
     from_data: bool = static()
     dtype: np.dtype = static()
 
@@ -106,6 +108,9 @@ class Problem:
         return jax.tree.map(lambda leaf: leaf.reshape(self.weight_shape), bounds)
 
     def __repr__(self) -> str:
+        leaves = jax.tree.leaves(self.features)
+        if not leaves or not all(hasattr(leaf, "shape") for leaf in leaves):
+            return f"Problem({vars(self)})"  # what `jax.tree.map` made of a problem
         contexts, outcomes = self.shape
         return (
             f"Problem({contexts} × {outcomes} outcomes, weights {list(self.weight_shape)}, "

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxent._arrays import Array
+from jaxent._arrays import Array, row_sums
 
 Entrywise = Callable[[jax.Array], jax.Array]
 # Consecutive blocks of columns, each [contexts or 1, columns].
@@ -79,8 +79,25 @@ class FeatureMap:
 def bernoulli_variances(shares: Array, probs: Array) -> jax.Array:
     """p̃(x)·P·(1 − P), accurate where P rounds to one."""
     top = probs > 0.75
-    rest = jnp.where(top, 0, probs).sum(-1, keepdims=True)
+    rest = row_sums(jnp.where(top, 0, probs))
     return shares[:, None] * probs * jnp.where(top, rest, 1 - probs)
+
+
+def shape_of_rows(count: int, n_outcomes: int | None) -> tuple[int, ...]:
+    if n_outcomes is None:
+        return (count,)
+    if n_outcomes < 1 or count % n_outcomes:
+        raise ValueError(
+            f"features have {count} rows, not a multiple of n_outcomes = {n_outcomes}."
+        )
+    return (count // n_outcomes, n_outcomes)
+
+
+def strings(names: Any, size: int) -> tuple[str, ...] | None:
+    names = None if names is None else tuple(map(str, names))
+    if names is not None and len(names) != size:
+        raise ValueError(f"names has length {len(names)}, but there are {size} features.")
+    return names
 
 
 def is_offset(low: Array, high: Array) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxent._arrays import HIGHEST, Array, dot, namespace, pytree, static
 from jaxent._checks import finite, numbers, require
-from jaxent.features.base import Entrywise, FeatureMap, Offsets, is_offset
+from jaxent.features.base import Entrywise, FeatureMap, Offsets, is_offset, shape_of_rows, strings
 
 _SUM_BLOCK = 256
 
@@ -40,6 +40,10 @@ class Dense(FeatureMap):
         return dot(self.values, self._scaled(weights))
 
     def moments(self, mass: Array) -> jax.Array:
+        if mass.size == len(mass) and self.values.size > 2**21:
+            # Out of cache, a fused sum reads the rows twice as fast as a product with one column.
+            sums = (mass.reshape(-1, 1) * self.values).sum(0)
+            return self._scaled(sums.reshape(-1, *mass.shape[1:]))
         if mass.ndim > 1 or mass.dtype != jnp.float32 or len(mass) <= 4 * _SUM_BLOCK:
             return self._scaled(dot(mass.T, self.values).T)
         # One float32 dot product over 200,000 rows loses three digits; short ones do not.
@@ -93,10 +97,16 @@ class Dense(FeatureMap):
         return dataclasses.replace(self, values=values), (offsets,)
 
 
-def dense(values: Any, *, names: Any = None) -> Dense:
+def dense(values: Any, *, n_outcomes: int | None = None, names: Any = None) -> Dense:
     """Features held as an array: `[n, k]`, or `[N, Y, k]` for the candidates of N contexts.
 
     The constructors of problems call this on any array or DataFrame. A vector is one feature.
+
+    Args:
+        values: The features.
+        n_outcomes: For a long table with one row per candidate, the number Y of candidates. Row
+            `x * Y + y` then holds f(x, y).
+        names: A name for each feature. By default, the columns of a DataFrame.
     """
     array = numbers(values, "features")
     array = array[:, None] if array.ndim == 1 else array
@@ -105,8 +115,8 @@ def dense(values: Any, *, names: Any = None) -> Dense:
     if array.size == 0:
         raise ValueError(f"features are empty: they have shape {array.shape}.")
     names = getattr(values, "columns", None) if names is None else names
-    names = None if names is None else tuple(map(str, names))
-    return Dense(array.reshape(-1, array.shape[-1]), array.shape[:-1], names)
+    rows = array.shape[:-1] if n_outcomes is None else shape_of_rows(array[..., 0].size, n_outcomes)
+    return Dense(array.reshape(-1, array.shape[-1]), rows, strings(names, array.shape[-1]))
 
 
 def row_sample(values: Array, size: int = 512) -> Array:

@@ -9,7 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import Array, is_sparse, pytree, static
-from jaxent.features.base import Entrywise, FeatureMap, Offsets, is_offset, lanes
+from jaxent.features.base import (
+    Entrywise,
+    FeatureMap,
+    Offsets,
+    is_offset,
+    lanes,
+    shape_of_rows,
+    strings,
+)
 
 _BLOCK = 2048
 
@@ -138,8 +146,7 @@ def sparse(matrix: Any, *, n_outcomes: int | None = None, names: Any = None) -> 
     n, size = matrix.shape
     if n == 0 or size == 0:
         raise ValueError(f"features are empty: they have shape {matrix.shape}.")
-    if n_outcomes is not None and n % n_outcomes:
-        raise ValueError(f"features have {n} rows, not a multiple of n_outcomes = {n_outcomes}.")
+    rows, names = shape_of_rows(n, n_outcomes), strings(names, size)
     by_column = matrix.astype(np.float32 if matrix.dtype == np.float32 else np.float64).tocsc()
     by_column.sum_duplicates()
     bad = np.flatnonzero(~np.isfinite(by_column.data))
@@ -158,6 +165,4 @@ def sparse(matrix: Any, *, n_outcomes: int | None = None, names: Any = None) -> 
         offsets[column] = entries[0] * is_offset(
             entries.min(keepdims=True), entries.max(keepdims=True)
         )
-    rows = (n,) if n_outcomes is None else (n // n_outcomes, n_outcomes)
-    names = None if names is None else tuple(map(str, names))
     return Sparse(Pieces.cut(by_column.tocsr()), Pieces.cut(by_column.T), offsets, rows, names)

@@ -61,6 +61,10 @@ def diagnose(solution: Solution, problem: Problem) -> Diagnosis:
     return Diagnosis(f"The status is {status.name}: neither infeasible nor on a boundary.")
 
 
+def _names(problem: Problem) -> list[str]:
+    return [repr(name) if " " in name or "," in name else name for name in problem.names]
+
+
 def _listed(items: list[str]) -> str:
     return ", ".join(items[:8]) + (f" and {len(items) - 8} more" if len(items) > 8 else "")
 
@@ -88,7 +92,7 @@ def _boundary(solution: Solution, problem: Problem) -> Diagnosis:
     influence, depth = map(np.asarray, _read_certificate(solution.certificate, problem))
     # A Newton step lowers the outcomes that it drains by one or more.
     vanishing = (depth.reshape(solution.probs.shape) > 0.01) & (np.asarray(solution.probs) < 1e-2)
-    diverging, names = _strongest(influence, 1e-3), problem.names
+    diverging, names = _strongest(influence, 1e-3), _names(problem)
     places = np.argwhere(vanishing)
     shown = [str(p[0] if len(p) == 1 else tuple(p)) for p in places[:8].tolist()] + [""] * (
         len(places) - 8
@@ -117,7 +121,7 @@ def _attainable(problem: Problem, indices: Array) -> tuple[jax.Array, jax.Array]
 
 def _infeasible(solution: Solution, problem: Problem) -> Diagnosis:
     suspects = _strongest(np.asarray(_read_certificate(solution.certificate, problem)[0]), 0)
-    bounds, names = jax.device_get(problem.bounds), problem.names
+    bounds, names = jax.device_get(problem.bounds), _names(problem)
     lower, upper = bounds.lower, bounds.lower if bounds.upper is None else bounds.upper
     offset = np.asarray(problem.mean_offset, np.float64)
 

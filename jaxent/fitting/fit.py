@@ -44,7 +44,7 @@ def _default_tol(problem: Standard) -> Array:
     soft = problem.constraints.variance > 0
     if isinstance(problem.features, Crossed):
         soft = soft.reshape(problem.features.weight_shape)[: problem.features.inputs.size]
-    return jnp.where(soft.all(), 1e-6, 1e-10)
+    return jnp.where(soft.all(), 1e-5, 1e-10)
 
 
 def _is_valid(problem: Standard, weights: Array) -> jax.Array:

@@ -11,7 +11,7 @@ Linear = Callable[[Array], jax.Array]
 # Solves for the free entries of a right-hand side, and gives zero for the others.
 Solve = Callable[[Array, Array], jax.Array]
 
-_SMALL = 32
+_SMALL = 48
 
 
 def _equilibrated(matrix: Array, free: Array, diagonal: Array) -> tuple[jax.Array, jax.Array]:

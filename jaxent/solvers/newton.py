@@ -7,7 +7,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from jaxent._arrays import Array, dot, pytree
+from jaxent._arrays import Array, dot, pytree, row_sums
 from jaxent.features.dense import Dense
 from jaxent.solvers import linear
 from jaxent.solvers.loop import Evidence, Method, Step, refutes
@@ -97,7 +97,7 @@ class Guarded(Method):
                 problem.constraints.variance == 0
             )
             gap = jnp.where(constant & (jnp.abs(point.gap) <= point.allowance), 0, point.gap)
-            ridge = memory.ridge * point.variance + (point.allowance + work.eps * jnp.abs(gap)) ** 2
+            ridge = memory.ridge * point.variance + point.least_curvature + (work.eps * gap) ** 2
             direction = solve(point, gap, ridge)
             broken = ~jnp.isfinite(direction).all()
             direction = jnp.where(broken, 0, direction)
@@ -115,7 +115,7 @@ class Guarded(Method):
                 drained, jnp.minimum(jnp.maximum(to_limit, 1), room), line.search(longest)
             )
             moved = point.weights + length * direction
-            after = problem.evaluate(jnp.where(moved * sign < 0, 0, moved))
+            after = problem.evaluate(jnp.where(moved * sign < 0, 0, moved), work)
 
             progress = (
                 (line.curvature < 0.8 * memory.least_curvature)
@@ -159,7 +159,7 @@ class Guarded(Method):
             )
             return after, memory, evidence
 
-        point = problem.evaluate(weights)
+        point = problem.evaluate(weights, work)
         first_ridge = least_ridge if self.hessian == "cg" else work.eps**0.5
         infinity = jnp.full_like(point.dual, jnp.inf)
         memory = _Memory(
@@ -303,7 +303,7 @@ class _Line:
         excess = jnp.where(
             jnp.abs(x) < 0.03, series, jnp.exp(self.log_probs + x) - self.probs * (1 + x)
         )
-        loss = jnp.sum(self.shares * jnp.log1p(excess.sum(1)))
+        loss = jnp.sum(self.shares * jnp.log1p(row_sums(excess)[:, 0]))
         return length * (self.slope - length * self.softness / 2) - loss
 
     def search(self, longest: Array) -> jax.Array:

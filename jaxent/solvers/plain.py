@@ -19,6 +19,7 @@ from jaxent.solvers.newton import direct_direction
 from jaxent.solvers.standard import Point, Standard
 
 _RIDGE = 2e-6
+MEMBERS = "jaxent_members"  # the axis of a chunk of a sweep
 
 
 @pytree
@@ -66,10 +67,11 @@ def _by_table(problem: Standard, features: Dense) -> Surveyor:
     table, unpack = product_table(features.matrix - centre, jnp.float32)
     padded = Dense(jnp.pad(features.matrix, ((0, 0), (0, 1)), constant_values=1), features.rows)
 
-    def survey(weights: Array, estimate: Array, _: bool) -> Survey:
+    def survey(weights: Array, estimate: Array, wanted: bool) -> Survey:
         logits = dot(jnp.append(weights, -estimate), padded.values.T)
         terms = jnp.exp(logits if problem.log_prior is None else logits + problem.log_prior[0])
-        sums, second = padded.moments(terms), unpack(dot(terms.astype(jnp.float32), table))
+        sums = padded.moments(terms)
+        second = unpack(dot(terms.astype(jnp.float32), table)) if wanted else jnp.zeros((1, 1))
         return _from_sums(estimate, sums[-1], sums[:-1], second, centre)
 
     return survey
@@ -169,7 +171,7 @@ class Plain(Method):
             rounding = _RIDGE * seen.magnitude
             variance = jnp.maximum(jnp.diagonal(seen.covariance) - rounding, 0)
             point = problem.point(weights, seen.log_z, problem.origin - seen.moments, variance)
-            added = problem.constraints.variance + rounding + point.allowance**2
+            added = problem.constraints.variance + rounding + point.least_curvature
             gap = jnp.where((variance == 0) & (jnp.abs(point.gap) <= point.allowance), 0, point.gap)
             direction = direct_direction(problem, point, gap, seen.covariance + jnp.diag(added))
             return point, direction, jnp.sum(direction * gap)
@@ -186,12 +188,8 @@ class Plain(Method):
                 new = survey(weights, estimate, False)
                 return dataclasses.replace(seen, log_z=new.log_z, moments=new.moments)
 
-            if self.swept:
-                new = survey(weights, estimate, True)
-            else:
-                new = jax.lax.cond(
-                    slope < 1e-5, with_old_hessian, lambda: survey(weights, estimate, True)
-                )
+            close = jax.lax.pmax(slope, MEMBERS) < 1e-7 if self.swept else slope < 1e-5
+            new = jax.lax.cond(close, with_old_hessian, lambda: survey(weights, estimate, True))
             after, new_direction, new_slope = assess(weights, new)
             rounding = 16 * problem.eps * (1 + jnp.abs(seen.log_z) + jnp.abs(point.dual))
             rose = (after.dual > point.dual - rounding) & jnp.isfinite(new_slope)

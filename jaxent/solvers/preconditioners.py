@@ -80,7 +80,7 @@ def _kronecker(problem: Standard, features: Crossed, inputs: Dense, ridge: float
     sample *= jnp.sqrt(row_sample(problem.shares, count) * (inputs.rows[0] / len(sample)))[:, None]
     gram = dot(sample.T, sample)
     # The sample misses rare inputs and heavy rows, so make up its diagonal from all of the data.
-    squares = (problem.shares[:, None] * jnp.square(inputs.matrix)).sum(0)
+    squares = inputs.entrywise(jnp.square).moments(problem.shares)
     squares = jnp.pad(squares, (0, rows - inputs.size), constant_values=1)
     gram += jnp.diag(jnp.where(jnp.diagonal(gram) < squares / 2, squares, 0))
     # One basis makes both the Gram matrix and the penalty diagonal.

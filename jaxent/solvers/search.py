@@ -11,7 +11,7 @@ from jaxent.features.dense import Dense
 from jaxent.solvers.first_order import Optax
 from jaxent.solvers.loop import Limits, Method, Search, iterate
 from jaxent.solvers.newton import MAX_HESSIAN, Guarded, Newton, SinglePrecisionCG, prefers_matrix
-from jaxent.solvers.plain import Plain, fits_table
+from jaxent.solvers.plain import MEMBERS, Plain, fits_table
 from jaxent.solvers.scaling import GIS, IIS, Scaling
 from jaxent.solvers.standard import Standard
 
@@ -79,10 +79,11 @@ def _sweep(
     for method in _methods(solver, member[0], member[1], swept=True, shared=shared):
         lean = isinstance(method, Plain) and shared and fits_table(member[0])
         footprint = member[0].shape[0] * member[0].shape[1] if lean else member[0].features.work
-        elements = 2**17 if jax.default_backend() == "cpu" else 2**27
+        elements = 2**18 if jax.default_backend() == "cpu" else 2**27
         chunk = min(
             size, max(32 if lean else 1, elements // (footprint + 4 * member[0].features.size ** 2))
         )
+        chunk = min(size, 1 << (chunk.bit_length() - 1) if chunk < size else size)
         if pending is not None and jax.default_backend() == "cpu":
             chunk = min(chunk, 32)
         search = _in_chunks(method, (problem, search, limits), batched, size, chunk, pending)
@@ -102,7 +103,9 @@ def _in_chunks(
 ) -> Search:
     """Run a method on the pending members, or on all, so that a slow one delays only its chunk."""
     axes = jax.tree.map(lambda has_axis: 0 if has_axis else None, batched)
-    iterate_all = jax.vmap(functools.partial(iterate, method), in_axes=axes, axis_size=chunk)
+    iterate_all = jax.vmap(
+        functools.partial(iterate, method), in_axes=axes, axis_size=chunk, axis_name=MEMBERS
+    )
     if pending is None:
         order, count = jnp.arange(size), size
         shapes = jax.eval_shape(lambda: _result_shape(arguments, batched))

@@ -6,9 +6,8 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxent._arrays import Array, dot, pytree
+from jaxent._arrays import Array, dot, pytree, row_sums
 from jaxent.constraints import Constraints
 from jaxent.features.base import FeatureMap
 from jaxent.features.crossed import Crossed
@@ -36,8 +35,13 @@ class Point:
     noise: Array
     allowance: Array
     residual: Array
-    log_probs: Array | None = None
-    probs: Array | None = None
+    log_probs: Array = None
+    probs: Array = None
+
+    @property
+    def least_curvature(self) -> jax.Array:
+        """A floor under each variance, which stops a gap that is only rounding from causing a leap."""
+        return jnp.minimum(self.allowance, self.noise + 0.01 * jnp.sqrt(self.variance)) ** 2
 
 
 @pytree
@@ -47,7 +51,7 @@ class Standard:
     Attributes:
         joint: p̃(x, y) if the constraints are measured from the observed means, else None.
         origin: Those means, or zeros.
-        offset: What was subtracted from the targets; their rounding is relative to it.
+        offset_rounding: The rounding of the targets that is due to the offset taken from them.
     """
 
     features: FeatureMap
@@ -55,7 +59,7 @@ class Standard:
     shares: Array
     joint: Array | None
     origin: Array
-    offset: Array
+    offset_rounding: Array
     constraints: Constraints
 
     @property
@@ -90,7 +94,7 @@ class Standard:
         logits = self.logits(weights)
         top = jax.lax.stop_gradient(logits.max(1, keepdims=True))
         terms = jnp.exp(logits - top)
-        total = terms.sum(1, keepdims=True)
+        total = row_sums(terms)
         log_total = jnp.log(total)
         return (
             logits - top - log_total,
@@ -108,9 +112,12 @@ class Standard:
             return -self.features.moments(mass.ravel())
         return self.features.moments(_balanced(self.joint - mass, probs).ravel())
 
-    def evaluate(self, weights: Array) -> Point:
+    def evaluate(self, weights: Array, rough: "Standard | None" = None) -> Point:
+        """`rough` is a float32 copy of the problem, which is precise enough for the variances."""
+        rough = rough or self
         log_probs, probs, log_z = self.softmax(weights)
-        variance = self.features.variances(self.shares, probs)
+        variance = rough.features.variances(rough.shares, probs.astype(rough.shares.dtype))
+        variance = variance.astype(probs.dtype)
         point = self.point(weights, log_z, self.shortfall(probs), variance)
         return dataclasses.replace(point, log_probs=log_probs, probs=probs)
 
@@ -122,8 +129,7 @@ class Standard:
         spread, size = jnp.sqrt(variance), jnp.abs(self.origin - shortfall)
         noise = 2 * eps * (spread + jnp.abs(bound) + (size if self.joint is None else 0))
         scores = jnp.minimum(eps * (4 + jnp.sum(jnp.abs(weights) * (spread + size))), eps**0.5)
-        # A target that the user summed in float64 is often off by more than its last digit.
-        targets = max(eps, 32 * np.finfo(float).eps) * jnp.abs(bound + self.offset)
+        targets = self.offset_rounding + 2.0**-47 * jnp.abs(bound)
         allowance = noise + targets + spread * scores
         miss = jnp.maximum(jnp.abs(gap) - allowance, 0)
         residual = jnp.where(miss == 0, 0, miss / jnp.sqrt(variance + softness)).max()
@@ -134,7 +140,7 @@ class Standard:
     def centred_scores(self, probs: Array, direction: Array) -> jax.Array:
         """s = d·(f − E f): how a step in direction d changes log P, to first order."""
         scores = self.scores(direction)
-        return scores - (probs * scores).sum(1, keepdims=True)
+        return scores - row_sums(probs * scores)
 
     def covariance_product(self, probs: Array, direction: Array, careful: bool = True) -> jax.Array:
         """Σ p̃(x) Cov f times a vector, without forming the matrix."""
@@ -172,7 +178,7 @@ class Standard:
 def _balanced(change: Array, probs: Array) -> jax.Array:
     """Make each row sum to zero at its dominant outcome, where 1 − P has lost its digits."""
     top = probs > 0.75
-    return jnp.where(top, -jnp.where(top, 0, change).sum(1, keepdims=True), change)
+    return jnp.where(top, -row_sums(jnp.where(top, 0, change)), change)
 
 
 @pytree
@@ -215,7 +221,7 @@ def standardise(problem: Problem) -> tuple[Standard, Units]:
     zeros = jnp.zeros_like(scale)
     joint = problem.joint if problem.from_data else None
     origin = zeros if joint is None else features.moments(joint.ravel())
-    offset = problem.mean_offset * scale if joint is None else zeros
+    offset = problem.target_eps * jnp.abs(problem.mean_offset) * scale if joint is None else zeros
     log_prior = problem.log_prior
     if log_prior is not None:
         log_prior = log_prior - _prior_level(problem)[:, None]
