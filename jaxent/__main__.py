@@ -14,7 +14,10 @@ from jaxent import datasets
 def five_values() -> str:
     probs = jaxent.solve(jaxent.moment_problem([1, 1, 0, 0, 0], 3 / 10)).probs
     fractions = ", ".join(str(Fraction(p).limit_denominator(1000)) for p in probs.tolist())
-    return f"Five values, knowing only that P(A) + P(B) = 3/10\n  The distribution of greatest entropy is {fractions}."
+    return (
+        "Five values, knowing only that P(A) + P(B) = 3/10\n"
+        f"  The distribution of greatest entropy is {fractions}."
+    )
 
 
 def coin() -> str:
@@ -22,9 +25,11 @@ def coin() -> str:
     solution = jaxent.solve(problem)
     lines = ["A coin with 8 heads in 10: the dual is the mean log-likelihood at every weight"]
     for weight in (-1.0, 0.0, solution.weights.item()):
+        heads = np.asarray(jaxent.probs(weight, problem))[1]
         lines.append(
-            f"  w = {weight:6.3f}   P(heads) = {np.asarray(jaxent.probs(weight, problem))[1]:.3f}   "
-            f"Ψ = {jaxent.dual(weight, problem):.6f}   log-likelihood = {jaxent.log_likelihood(weight, problem):.6f}"
+            f"  w = {weight:6.3f}   P(heads) = {heads:.3f}   "
+            f"Ψ = {jaxent.dual(weight, problem):.6f}   "
+            f"log-likelihood = {jaxent.log_likelihood(weight, problem):.6f}"
         )
     return "\n".join(lines) + "   (the maximum)"
 
@@ -69,9 +74,10 @@ def sweep() -> str:
         solutions = jax.device_get(solve_all(means))
         seconds.append(time.perf_counter() - start)
     return (
-        f"A sweep with jit(vmap(solve)): {len(means):,} dice, with means from {means[0]} to {means[-1]}\n"
-        f"  {solutions.ok.sum():,} solved in {seconds[1] * 1e3:.1f} ms, after {seconds[0]:.1f} s to compile. "
-        f"The largest miss of a mean is {np.abs(solutions.probs @ faces - means).max():.0e}."
+        f"A sweep with jit(vmap(solve)): {len(means):,} dice, each with its own mean\n"
+        f"  {solutions.ok.sum():,} solved in {seconds[1] * 1e3:.1f} ms, "
+        f"after {seconds[0]:.1f} s to compile.\n"
+        f"  The largest miss of a mean is {np.abs(solutions.probs @ faces - means).max():.0e}."
     )
 
 

@@ -91,13 +91,13 @@ def dot(a: Array, b: Array) -> jax.Array:
 
 
 def row_sums(table: Array) -> jax.Array:
-    """`table.sum(1, keepdims=True)`. XLA reduces a short last axis several times slower than this."""
+    """`table.sum(1, keepdims=True)`. XLA's own sum over a short axis is several times slower."""
     if table.shape[1] > 8 or len(table) < 1000:
         return table.sum(1, keepdims=True)
     return functools.reduce(jnp.add, jnp.split(table, table.shape[1], axis=1))
 
 
-def static(default: Any = dataclasses.MISSING) -> Any:
+def static(*, default: Any = dataclasses.MISSING) -> Any:
     """A pytree field that is part of the structure: a new value recompiles."""
     return dataclasses.field(default=default, metadata={"static": True})
 

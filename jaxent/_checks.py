@@ -31,7 +31,7 @@ def require(
     index = np.unravel_index(np.argmin(np.asarray(ok)), ok.shape)
     place = f"{name}[{', '.join(map(str, index))}]" if index else name
     if columns:
-        place += f" (column {columns[index[-1]]!r})"
+        place += f" (column {columns[int(index[-1])]!r})"
     if not isinstance(values, jax.core.Tracer) and np.shape(values) == ok.shape:
         place += f" = {values[index]}"
     raise ValueError(f"{place} {complaint}")

@@ -27,15 +27,17 @@ class Tabular:
         return "\n".join([title, *(f"  {line}".rstrip() for line in lines)])
 
     def _repr_html_(self) -> str:
+        def text(cell: str) -> str:
+            # Jupyter would typeset whatever lies between two dollar signs.
+            return html.escape(cell).replace("$", "<span>$</span>")
+
         def line(row: Sequence[str], tag: str) -> str:
-            sides = ["left"] + ["right"] * (len(row) - 1)
             cells = (
-                # Jupyter would typeset whatever lies between two dollar signs.
-                f'<{tag} style="text-align:{side}">{html.escape(cell).replace("$", "<span>$</span>")}</{tag}>'
-                for side, cell in zip(sides, row, strict=True)
+                f'<{tag} style="text-align:{"right" if i else "left"}">{text(cell)}</{tag}>'
+                for i, cell in enumerate(row)
             )
             return f"<tr>{''.join(cells)}</tr>"
 
         title, (headings, *rows) = self._shown()
-        body = "".join(line(row, "td") for row in rows)
-        return f"<p>{html.escape(title)}</p><table><thead>{line(headings, 'th')}</thead><tbody>{body}</tbody></table>"
+        head, body = line(headings, "th"), "".join(line(row, "td") for row in rows)
+        return f"<p>{text(title)}</p><table><thead>{head}</thead><tbody>{body}</tbody></table>"

@@ -27,7 +27,7 @@ class Constraints:
         return jnp.zeros_like(self.lower, bool) if self.upper is None else self.lower < self.upper
 
     def bound(self, weights: Array, slack: Array = 0) -> jax.Array:
-        """The bound that each weight presses on; for a zero weight, `slack` clipped to the bounds."""
+        """The bound that each weight presses on; for a zero weight, `slack` clipped to both."""
         if self.upper is None:
             return self.lower
         resting = jnp.where(

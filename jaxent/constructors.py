@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import Array, Logits, as_array, float_dtype, is_traced, namespace
@@ -221,7 +220,7 @@ def _penalty(penalty: Any, name: str, features: Crossed) -> tuple[Array | None, 
 
 
 def _refuse_narrowed_offsets(inputs: FeatureMap, dtype: np.dtype) -> None:
-    """A float32 intercept cannot cancel the offset of a timestamp, so predictions would be wrong."""
+    """A float32 intercept cannot cancel the offset of a timestamp: predictions would be wrong."""
     wide = any(leaf.dtype.itemsize == 8 for leaf in jax.tree.leaves(inputs))
     if dtype == np.float64 or not wide or is_traced(inputs):
         return
@@ -231,12 +230,12 @@ def _refuse_narrowed_offsets(inputs: FeatureMap, dtype: np.dtype) -> None:
         if not offset.any():
             return
         uniform = np.full(inputs.rows, 1 / inputs.rows[0], dtype)
-        spread = np.sqrt(shifted.entrywise(jnp.square).moments(uniform))
+        spread = np.sqrt(shifted.moments_of_squares(uniform))
     damaged = np.flatnonzero((offset * np.finfo(dtype).eps > 1e-3 * spread) & (spread > 0))
     if len(damaged):
         column = repr(inputs.names[damaged[0]]) if inputs.names else damaged[0]
         raise ValueError(
-            f"Column {column} of X lies too far from zero, for its spread, to be fitted in float32. "
+            f"Column {column} of X lies too far from zero, for its spread, to fit in float32. "
             "Subtract a typical value from it, or turn on jax_enable_x64."
         )
 

@@ -57,7 +57,7 @@ class Problem:
 
     @property
     def counts(self) -> jax.Array:
-        """How often each outcome was observed in each context, sample weights included: `[N, Y]`."""
+        """How often each outcome was seen in each context, times the sample weight: `[N, Y]`."""
         if self.observed is None:
             raise ValueError("This needs observed data: give the problem labels or counts.")
         counts = jnp.asarray(self.observed)

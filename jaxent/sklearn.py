@@ -48,6 +48,11 @@ class MaxEntClassifier(ClassifierMixin, BaseEstimator):
     ['no' 'yes']
     """
 
+    classes_: np.ndarray
+    coef_: np.ndarray
+    intercept_: np.ndarray
+    n_iter_: np.ndarray
+
     def __init__(
         self,
         C: float = 1.0,

@@ -80,5 +80,6 @@ def summary(solution: Solution, problem: Problem, *, kind: Kind = "classical") -
     if problem.observed is not None and len(weights) <= MAX_WEIGHTS:
         columns["standard_error"] = np.ravel(standard_errors(solution.weights, problem, kind=kind))
     columns["binds"] = (lower == upper) | (weights != 0)
-    title = f"{Status(int(solution.status)).name}: dual {solution.dual:.6g}, divergence {solution.divergence:.6g}"
+    status = Status(int(solution.status))
+    title = f"{status.name}: dual {solution.dual:.6g}, divergence {solution.divergence:.6g}"
     return Summary(title, columns)

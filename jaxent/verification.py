@@ -50,7 +50,7 @@ class Link:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report(Tabular):
-    """What `verify` found: `links` by name, and the `status` of the solve that the last ones use."""
+    """What `verify` found: `links` by name, and the `status` of the solve that some use."""
 
     links: dict[str, Link]
     status: Status
@@ -163,7 +163,7 @@ def _spread(problem: Problem, probs: Array) -> jax.Array:
 
 
 def _magnitudes(problem: Problem, weights: Array, probs: Array) -> tuple[jax.Array, jax.Array]:
-    """How large each feature is, and how large the terms of Ψ are: rounding is relative to these."""
+    """The sizes of the features and of the terms of Ψ, to which rounding is relative."""
     bound = problem.targets.bound(weights.reshape(problem.weight_shape)).ravel()
     features = _spread(problem, probs) + jnp.abs(duality.moments(weights, problem).ravel())
     features += jnp.abs(bound) + problem.bounds.variance * jnp.abs(weights)

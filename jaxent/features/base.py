@@ -53,16 +53,19 @@ class FeatureMap:
         """The map whose entries are `function` of these. It must send zero to zero."""
         raise NotImplementedError
 
+    def moments_of_squares(self, mass: Array) -> jax.Array:
+        """Σ mass·f²."""
+        return self.entrywise(jnp.square).moments(mass)
+
     def variances(self, shares: Array, probs: Array) -> jax.Array:
         """Σ p̃(x) Var f, for probabilities `[N, Y]`.
 
         With several contexts this default leaves out the covariance between candidates that share
         a feature. It is then at least half the true variance, and serves as a scale.
         """
-        squares = self.entrywise(jnp.square)
         if len(probs) > 1:
-            return squares.moments(bernoulli_variances(shares, probs).ravel())
-        second = squares.moments(probs[0])
+            return self.moments_of_squares(bernoulli_variances(shares, probs).ravel())
+        second = self.moments_of_squares(probs[0])
         return jnp.maximum(
             second - self.moments(probs[0]) ** 2, jnp.finfo(probs.dtype).eps * second
         )

@@ -23,7 +23,7 @@ class Categorical(FeatureMap):
     values: Array
     n_features: int = static()
     rows: tuple[int, ...] = static()
-    names: tuple[str, ...] | None = static(None)
+    names: tuple[str, ...] | None = static(default=None)
 
     @property
     def size(self) -> int:
@@ -107,7 +107,7 @@ class Margins(FeatureMap):
     unit: Array
     shape: tuple[int, ...] = static()
     axes: tuple[tuple[int, ...], ...] = static()
-    names: tuple[str, ...] | None = static(None)
+    names: tuple[str, ...] | None = static(default=None)
 
     @property
     def rows(self) -> tuple[int, ...]:  # type: ignore[override]

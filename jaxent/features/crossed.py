@@ -22,8 +22,8 @@ class Crossed(FeatureMap):
     inputs: FeatureMap
     unit: Array | None
     n_classes: int = static()
-    reference: int | None = static(None)
-    classes: tuple | None = static(None)
+    reference: int | None = static(default=None)
+    classes: tuple | None = static(default=None)
     anchor: Array | None = None
 
     @property
@@ -89,7 +89,9 @@ class Crossed(FeatureMap):
         return dataclasses.replace(self, inputs=self.inputs.entrywise(function), unit=unit)
 
     def variances(self, shares: Array, probs: Array) -> jax.Array:
-        return self.entrywise(jnp.square).moments(bernoulli_variances(shares, probs).ravel())
+        mass = self.free_columns(bernoulli_variances(shares, probs))
+        slopes = self.inputs.moments_of_squares(mass).ravel()
+        return slopes if self.unit is None else jnp.append(slopes, mass.sum(0) * self.unit**2)
 
     def prepared(self, dtype: np.dtype, mask: Array | None, anchor: bool) -> tuple[Self, Offsets]:
         inputs, _ = self.inputs.prepared(dtype, None, False)

@@ -3,13 +3,15 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxent._arrays import HIGHEST, Array, dot, namespace, pytree, static
+from jaxent._arrays import HIGHEST, Array, dot, namespace, pytree, row_sums, static
+from jaxent._blocks import all_blocks, sum_over_blocks
 from jaxent._checks import finite, numbers, require
 from jaxent.features.base import Entrywise, FeatureMap, Offsets, is_offset, shape_of_rows, strings
 
@@ -22,7 +24,7 @@ class Dense(FeatureMap):
 
     values: Array
     rows: tuple[int, ...] = static()
-    names: tuple[str, ...] | None = static(None)
+    names: tuple[str, ...] | None = static(default=None)
     scale: Array | None = None
 
     @property
@@ -59,10 +61,17 @@ class Dense(FeatureMap):
     def entrywise(self, function: Entrywise) -> "Dense":
         return Dense(function(self.matrix), self.rows)
 
+    def moments_of_squares(self, mass: Array) -> jax.Array:
+        def summand(cut: Callable, fresh: Array) -> jax.Array:
+            block = dataclasses.replace(self, values=cut(self.values))
+            return block.entrywise(jnp.square).moments((cut(mass).T * fresh).T)
+
+        return sum_over_blocks(summand, *self.values.shape)
+
     def deviations(self, shares: Array, probs: Array) -> jax.Array:
         """√(p̃(x) P) · (f − E f), flat over the rows: its Gram matrix is the covariance."""
         matrix = self.matrix.reshape(*probs.shape, self.size)
-        means = (probs[..., None] * matrix).sum(1, keepdims=True)
+        means = row_sums(probs[..., None] * matrix)
         root = jnp.sqrt(shares[:, None] * probs)
         return (root[..., None] * (matrix - means)).reshape(-1, self.size)
 
@@ -78,19 +87,15 @@ class Dense(FeatureMap):
 
     def prepared(self, dtype: np.dtype, mask: Array | None, anchor: bool) -> tuple[Self, Offsets]:
         given = self.values.reshape(-1, self.rows[-1], self.size)
-        if namespace(given, mask) is np:
-            with np.errstate(all="ignore"):
-                values, offsets = _anchored(given, mask, dtype, anchor)
-        else:
-            values, offsets = _anchored_jit(given, mask, dtype, anchor)
-        ok = namespace(values).isfinite(values)
-        if isinstance(ok, jax.core.Tracer):
-            values = jnp.where(ok, values, jnp.nan)
-        elif not ok.all():
+        copy = _copy_on_host if namespace(given, mask) is np else _copy_on_device
+        values, offsets, ok = copy(given, mask, dtype, anchor)
+        if not isinstance(ok, jax.core.Tracer) and not ok:
             shown = np.asarray(given) if mask is None else np.where(mask[..., None], given, 0)
             shown = finite(shown.reshape(*self.rows, -1), "features", self.names)
             complaint = f"overflows {dtype}. Rescale the column, or turn on jax_enable_x64."
-            require(ok.reshape(shown.shape), shown, "features", complaint, self.names)
+            require(
+                np.isfinite(values).reshape(shown.shape), shown, "features", complaint, self.names
+            )
         if isinstance(values, np.ndarray) and values.size > 2**16:
             with jax.ensure_compile_time_eval():
                 values = jax.device_put(values)
@@ -124,41 +129,55 @@ def row_sample(values: Array, size: int = 512) -> Array:
     return values[:: (len(values) // size) | 1]
 
 
-def _anchored(
-    values: Array, mask: Array | None, dtype: np.dtype, anchor: bool
-) -> tuple[Array, Array]:
-    """Take each context's first candidate from the columns that are mostly offset.
+def _offsets(values: Array, mask: Array | None, anchor: bool) -> Array:
+    """Each context's first candidate, in the columns that are mostly offset; else zero.
 
-    A shift within a context changes no probability. Making it before the cast to `dtype` keeps
-    timestamps right in float32, and zeroes the features that never vary.
+    A shift within a context changes no probability. Making it before any cast keeps timestamps
+    right in float32, and zeroes the features that never vary.
     """
     xp = namespace(values, mask)
-    if values.dtype.kind != "f" or values.dtype.itemsize < 4:
-        exact = values.dtype.kind in "iu" and values.dtype.itemsize >= 4
-        values = values.astype(float if exact else dtype)
     contexts, _, size = values.shape
-    if anchor:
-        first = values[:, 0] if mask is None else values[xp.arange(contexts), mask.argmax(1)]
-        thin = row_sample if contexts > 1 else lambda array: row_sample(array[0])[None]
-        sample = thin(values)
-        if mask is not None:
-            sample = xp.where(thin(mask)[..., None], sample, row_sample(first)[:, None])
-        offsets = xp.where(is_offset(sample.min(1), sample.max(1)), first, 0)
-    else:
-        offsets = xp.zeros((1, size), dtype)
-    if xp is np:
-        shifted = _aligned_empty(values.shape, dtype)
-        np.subtract(values, offsets[:, None] if offsets.any() else 0, out=shifted)
-        if mask is not None:
-            shifted[~mask] = 0
-    else:
-        offsets = jax.lax.stop_gradient(offsets)
-        shifted = (values - offsets[:, None]).astype(dtype)
-        shifted = shifted if mask is None else jnp.where(mask[..., None], shifted, 0)
-    return shifted.reshape(-1, size), offsets
+    wide = values.dtype if values.dtype in (np.float32, np.float64) else float
+    nothing = xp.zeros((1, size), wide)
+    if not anchor:
+        return nothing
+    first = values[:, 0] if mask is None else values[xp.arange(contexts), mask.argmax(1)]
+    sample = row_sample(values) if contexts > 1 else row_sample(values[0])[None]
+    if mask is not None:
+        shown = row_sample(mask) if contexts > 1 else row_sample(mask[0])[None]
+        sample = xp.where(shown[..., None], sample, row_sample(first)[:, None])
+    sample = sample.astype(wide, copy=False)
+    columns = is_offset(sample.min(1), sample.max(1))
+    return nothing if xp is np and not columns.any() else xp.where(columns, first.astype(wide), 0)
 
 
-_anchored_jit = functools.partial(jax.jit, static_argnums=(2, 3))(_anchored)
+def _copy_on_host(given: Array, mask: Array | None, dtype: np.dtype, anchor: bool) -> tuple:
+    """The flat values less their offsets, the offsets, and whether every value is finite."""
+    values = _aligned_empty(given.shape, dtype)
+    with np.errstate(all="ignore"):
+        offsets = _offsets(given, mask, anchor)
+    shift = np.broadcast_to(offsets[:, None], given.shape) if offsets.any() else None
+    axis = int(len(given) == 1)
+
+    def copy(rows: slice) -> bool:
+        block = (slice(None),) * axis + (rows,)
+        with np.errstate(all="ignore"):
+            values[block] = given[block] if shift is None else given[block] - shift[block]
+        if mask is not None:
+            values[block][~mask[block]] = 0
+        return np.isfinite(values[block]).all()
+
+    ok = all_blocks(copy, given.shape[axis], given.size // given.shape[axis])
+    return values.reshape(-1, given.shape[-1]), offsets, ok
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _copy_on_device(given: Array, mask: Array | None, dtype: np.dtype, anchor: bool) -> tuple:
+    offsets = jax.lax.stop_gradient(_offsets(given, mask, anchor))
+    values = (given - offsets[:, None]).astype(dtype)
+    values = values if mask is None else jnp.where(mask[..., None], values, 0)
+    ok = jnp.isfinite(values)
+    return jnp.where(ok, values, jnp.nan).reshape(-1, given.shape[-1]), offsets, ok.all()
 
 
 def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

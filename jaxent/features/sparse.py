@@ -1,6 +1,7 @@
 """Sparse features, stored for products in both directions."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -19,21 +20,18 @@ from jaxent.features.base import (
     strings,
 )
 
-_BLOCK = 2048
-
 
 @pytree
 class Pieces:
-    """The rows of a sparse matrix, cut into pieces of equal width and stacked in blocks.
+    """The rows of a sparse matrix, cut into pieces of equal width.
 
     Equal widths turn a product into a few gathers, whatever the lengths of the rows. The number
-    of blocks is rounded up to a power of two, so that similar matrices share a compilation.
+    of pieces is rounded up, so that similar matrices share a compilation.
     """
 
-    columns: Array  # [blocks, width, pieces]
-    values: Array  # [blocks, width, pieces], zero as padding
-    owners: Array  # [blocks, pieces]: the row of each piece
-    used: Array  # [blocks]: whether a block holds anything
+    columns: Array  # [width, pieces]
+    values: Array  # [width, pieces], zero as padding
+    owners: Array  # [pieces]: the row of each
     n_rows: int = static()
 
     @classmethod
@@ -43,41 +41,46 @@ class Pieces:
         width = 8 if typical > 6 else 4 if typical > 3 else 2
         counts = -(-lengths // width)
         total = int(counts.sum())
-        capacity = 1 << max(total - 1, 15).bit_length()
-        block = min(capacity, _BLOCK)
+        step = 1 << max(total.bit_length() - (3 if total > 4096 else 0), 4)
+        capacity = (total // step + 1) * step
         starts = (np.cumsum(counts) - counts) * width
         slots = np.arange(csr.nnz) + np.repeat(starts - csr.indptr[:-1], lengths)
 
         def stacked(entries: np.ndarray, dtype: Any) -> np.ndarray:
             padded = np.zeros(capacity * width, dtype)
             padded[slots] = entries
-            return np.ascontiguousarray(padded.reshape(-1, block, width).swapaxes(1, 2))
+            return np.ascontiguousarray(padded.reshape(-1, width).T)
 
-        owners = np.zeros(capacity, np.int32)
+        owners = np.zeros(capacity, np.uint32)
         owners[:total] = np.repeat(np.arange(len(counts)), counts)
-        used = np.arange(0, capacity, block) < total
-        columns, values = stacked(csr.indices, np.int32), stacked(csr.data, csr.dtype)
-        return cls(columns, values, owners.reshape(-1, block), used, len(lengths))
+        return cls(
+            stacked(csr.indices, np.uint32), stacked(csr.data, csr.dtype), owners, len(lengths)
+        )
 
     def dot(self, operand: Array) -> jax.Array:
         operand = jnp.asarray(operand)
-        trailing = operand.shape[1:]
-        n_lanes = lanes(self.owners.size, self.n_rows, operand.dtype)
+        trailing, capacity = operand.shape[1:], len(self.owners)
+        n_lanes = lanes(capacity, self.n_rows, operand.dtype)
+        # Blocks bound the memory that the sums of the pieces take.
+        blocks = math.gcd(capacity, 1 << (capacity * math.prod(trailing) >> 21).bit_length())
 
-        def add(total: jax.Array, columns: Array, values: Array, owners: Array) -> jax.Array:
+        def add(i: Array, total: jax.Array) -> jax.Array:
+            columns, values, owners = (
+                jax.lax.dynamic_slice_in_dim(
+                    array, i * (capacity // blocks), capacity // blocks, -1
+                )
+                for array in (self.columns, self.values, self.owners)
+            )
             values = values.reshape(*values.shape, *[1] * len(trailing)).astype(operand.dtype)
             sums = sum(
                 value * operand.at[column].get(mode="promise_in_bounds")
-                for column, value in zip(columns.astype(jnp.uint32), values, strict=True)
+                for column, value in zip(columns, values, strict=True)
             )
             slots = owners * n_lanes + jnp.arange(len(owners), dtype=owners.dtype) % n_lanes
-            return total.at[slots.astype(jnp.uint32)].add(sums, mode="promise_in_bounds")
-
-        def visit(total: jax.Array, block: tuple) -> tuple[jax.Array, None]:
-            return jax.lax.cond(block[0], add, lambda total, *_: total, total, *block[1:]), None
+            return total.at[slots].add(sums, mode="promise_in_bounds")
 
         total = jnp.zeros((self.n_rows * n_lanes, *trailing), operand.dtype)
-        total, _ = jax.lax.scan(visit, total, (self.used, self.columns, self.values, self.owners))
+        total = add(0, total) if blocks == 1 else jax.lax.fori_loop(0, blocks, add, total)
         return total if n_lanes == 1 else total.reshape(self.n_rows, n_lanes, *trailing).sum(1)
 
 
@@ -89,7 +92,7 @@ class Sparse(FeatureMap):
     by_column: Pieces
     offsets: Array
     rows: tuple[int, ...] = static()
-    names: tuple[str, ...] | None = static(None)
+    names: tuple[str, ...] | None = static(default=None)
 
     @property
     def size(self) -> int:
@@ -108,7 +111,7 @@ class Sparse(FeatureMap):
     def _with_values(self, function: Callable[[Array, Array], Array]) -> Self:
         """Replace the entries by `function(values, the feature of each)`."""
         by_row = function(self.by_row.values, self.by_row.columns)
-        by_column = function(self.by_column.values, self.by_column.owners[:, None])
+        by_column = function(self.by_column.values, self.by_column.owners)
         return dataclasses.replace(
             self,
             by_row=dataclasses.replace(self.by_row, values=by_row),

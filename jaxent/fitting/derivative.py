@@ -6,7 +6,6 @@ them by dw = (Cov f + V)⁻¹·∂(bound − v·w − E f).
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -62,7 +61,9 @@ def _rule(primals: tuple, tangents: tuple) -> tuple[Optimum, Optimum]:
     inputs = {i: leaves[i] for i in changes}
 
     def problem_at(inputs: dict[int, Array]) -> Standard:
-        problem = structure.unflatten([inputs.get(i, leaf) for i, leaf in enumerate(leaves)])
+        problem = jax.tree.unflatten(
+            structure, [inputs.get(i, leaf) for i, leaf in enumerate(leaves)]
+        )
         return _harmless(problem, solved)
 
     weights = jnp.where(solved, optimum.weights, 0)
@@ -88,7 +89,7 @@ def _rule(primals: tuple, tangents: tuple) -> tuple[Optimum, Optimum]:
 
 
 def _harmless(problem: Standard, solved: Array) -> Standard:
-    """Stand in for a failed member, whose NaN would otherwise reach the gradient of a whole sweep."""
+    """Stand in for a failed member, whose NaN would reach the gradient of a whole sweep."""
 
     def finite(leaf: Array) -> Array:
         return (
@@ -97,9 +98,7 @@ def _harmless(problem: Standard, solved: Array) -> Standard:
             else leaf
         )
 
-    rest = jax.tree.map(
-        lambda leaf: jnp.where(solved, leaf, 1), dataclasses.replace(problem, features=None)
-    )  # type: ignore[arg-type]
+    rest = jax.tree.map(lambda leaf: jnp.where(solved, leaf, 1), problem)
     return dataclasses.replace(rest, features=jax.tree.map(finite, problem.features))
 
 
@@ -116,12 +115,12 @@ def _solve_curvature(problem: Standard, weights: Array, free: Array, force: Arra
         added = fixed.constraints.variance
         inverse = linear.generalised_inverse(covariance + jnp.diag(added), free, magnitude + added)
 
-        def solve(_: Any, rhs: Array) -> jax.Array:
+        def solve(product: linear.Linear, rhs: Array) -> jax.Array:
             return dot(inverse, rhs)
     else:
         variance = fixed.features.variances(fixed.shares, fixed_probs)
         added = fixed.constraints.variance + jnp.where(variance > 0, fixed.eps * variance, 1)
-        approximate = preconditioner(fixed, fixed.eps)(fixed_probs, variance, added)(free)
+        approximate = preconditioner(fixed)(fixed_probs, variance, added)(free)
 
         def solve(product: linear.Linear, rhs: Array) -> jax.Array:
             limit = min(100 + 10 * len(rhs), 10_000)

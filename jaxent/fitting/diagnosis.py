@@ -98,8 +98,9 @@ def _boundary(solution: Solution, problem: Problem) -> Diagnosis:
         len(places) - 8
     )
     message = (
-        f"The solution lies on the boundary: the weights of {_listed([names[j] for j in diverging])} "
-        f"diverge, and {'outcomes' if vanishing.ndim == 1 else 'the (context, outcome) pairs'} "
+        f"The solution lies on the boundary: the weights of "
+        f"{_listed([names[j] for j in diverging])} diverge, and "
+        f"{'outcomes' if vanishing.ndim == 1 else 'the (context, outcome) pairs'} "
         f"{_listed(shown)} vanish. A target is at an extreme, or the data are separable. probs is "
         "the limit; l2= would keep the weights finite."
     )

@@ -67,7 +67,8 @@ class Solution:
             )
         steps = f"{self.steps} step{'s' * int(self.steps != 1)}"
         lines = [
-            f"Solution: {Status(int(self.status)).name} after {steps}, residual {float(self.residual):.1e}"
+            f"Solution: {Status(int(self.status)).name} after {steps}, "
+            f"residual {float(self.residual):.1e}"
         ]
         for name, value in shown.items():
             text = np.array2string(

@@ -106,7 +106,9 @@ def solve(
 
 def _blank_failure(solution: Solution) -> Solution:
     results = ("weights", "probs", "moments", "dual", "divergence")
-    blanked = {name: jnp.where(solution.ok, getattr(solution, name), jnp.nan) for name in results}
+    blanked: dict[str, Any] = {
+        name: jnp.where(solution.ok, getattr(solution, name), jnp.nan) for name in results
+    }
     return dataclasses.replace(solution, **blanked)
 
 
@@ -130,7 +132,7 @@ def explain(solution: Solution, problem: Problem, solver: Any) -> str:
     if status == Status.INFEASIBLE:
         return diagnose(solution, problem).message
     if status == Status.INVALID:
-        return "INVALID: the problem holds NaN, or numbers so large that its dual overflows. Rescale them."
+        return "INVALID: the problem holds NaN, or numbers so large that its dual overflows."
     remedies = ["raise max_steps"] if status == Status.MAX_STEPS else []
     if not isinstance(solver, Newton):
         remedies.append("use the default solver, Newton()")

@@ -32,7 +32,7 @@ class Status(enum.IntEnum):
     INVALID = 5
 
 
-_RUNNING = -1
+_RUNNING, _UNCONFIRMED = -1, -2
 
 
 @pytree
@@ -59,9 +59,10 @@ Step = Callable[[Point, Any], tuple[Point, Any, Evidence]]
 
 @dataclasses.dataclass(frozen=True)
 class Method:
-    """A way to step. One with a `budget` is a shortcut: whatever it leaves unsettled is handed on."""
+    """A way to step. One with a `budget` is a shortcut, and hands on what it leaves unsettled."""
 
     budget: int | None = dataclasses.field(default=None, init=False, repr=False)
+    narrow: bool = dataclasses.field(default=False, init=False, repr=False)  # works in float32
 
     def start(
         self, problem: Standard, weights: Array, tol: Array
@@ -97,7 +98,7 @@ class Search:
 
     @property
     def unsettled(self) -> jax.Array:
-        return (self.status == Status.MAX_STEPS) | (self.status == Status.STALLED)
+        return (self.status < 0) | (self.status >= Status.MAX_STEPS)
 
 
 @pytree
@@ -106,11 +107,27 @@ class Limits:
 
     tol: Array
     max_steps: Array
-    report: Callable[[int, float], None] | None = static(None)
+    report: Callable[[int, float], None] | None = static(default=None)
 
 
 def iterate(method: Method, problem: Standard, search: Search, limits: Limits) -> Search:
     """Step from where `search` stands until there is a verdict."""
+    if not method.narrow:
+        return _iterate(method, problem, search, limits)
+    limits = dataclasses.replace(limits, tol=jnp.maximum(limits.tol, 1e-5))
+    end = _cast(_iterate(method, *_cast((problem, search, limits), jnp.float32)), jnp.float64)
+    # Only float64 gives verdicts. It need not take a step if it confirms a convergence.
+    status = jnp.where(end.status == Status.CONVERGED, _UNCONFIRMED, jnp.int32(Status.STALLED))
+    return dataclasses.replace(end, status=status)
+
+
+def _cast(tree: Any, dtype: type) -> Any:
+    return jax.tree.map(
+        lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree
+    )
+
+
+def _iterate(method: Method, problem: Standard, search: Search, limits: Limits) -> Search:
     last = limits.max_steps
     if method.budget is not None:
         last = jnp.minimum(last, search.steps + method.budget)
@@ -152,6 +169,8 @@ def iterate(method: Method, problem: Standard, search: Search, limits: Limits) -
         return point, memory, judge(point, evidence, now.steps + 1, now.history)
 
     point, memory, evidence, step = method.start(problem, search.weights, limits.tol)
+    if search.status is not None:
+        evidence = dataclasses.replace(evidence, finished=search.status == _UNCONFIRMED)
     state = (point, memory, judge(point, evidence, search.steps, search.history))
     point, _, end = jax.lax.while_loop(lambda state: state[2].status == _RUNNING, advance, state)
     if method.budget is None:

@@ -76,19 +76,12 @@ class Guarded(Method):
 
     hessian: str = "exact"
 
-    def working_copy(self, problem: Standard) -> Standard:
-        """The problem in the precision that directions are computed in."""
-        return problem
-
     def start(
         self, problem: Standard, weights: Array, tol: Array
     ) -> tuple[Point, Any, Evidence, Step]:
-        work = self.working_copy(problem)
-        least_ridge = work.eps * (1 if self.hessian == "cg" else 2 + problem.features.size**0.5)
+        least_ridge = problem.eps * (1 if self.hessian == "cg" else 2 + problem.features.size**0.5)
         solve = (
-            _by_cg(problem, work, least_ridge, tol)
-            if self.hessian == "cg"
-            else self._by_matrix(problem)
+            _by_cg(problem, tol, self.narrow) if self.hessian == "cg" else self._by_matrix(problem)
         )
 
         def step(point: Point, memory: _Memory) -> tuple[Point, _Memory, Evidence]:
@@ -97,17 +90,19 @@ class Guarded(Method):
                 problem.constraints.variance == 0
             )
             gap = jnp.where(constant & (jnp.abs(point.gap) <= point.allowance), 0, point.gap)
-            ridge = memory.ridge * point.variance + point.least_curvature + (work.eps * gap) ** 2
+            ridge = memory.ridge * point.variance + point.least_curvature + (problem.eps * gap) ** 2
             direction = solve(point, gap, ridge)
             broken = ~jnp.isfinite(direction).all()
             direction = jnp.where(broken, 0, direction)
-            line = _Line.along(problem, work, point, gap, direction)
+            line = _Line.along(problem, point, gap, direction)
             sign = linear.orthant(point.weights, gap, problem.constraints.has_kink)
             damped = jnp.sum(ridge * direction * direction)
             damping = damped / jnp.maximum(damped + line.curvature, jnp.finfo(gap.dtype).tiny)
             room = linear.room(point.weights, direction, sign).min()
             longest = jnp.where(damping < 0.5, room, 1)
-            fading = (line.skew < -0.05) & (line.rise < jnp.minimum(-line.skew, 1) * work.eps**0.4)
+            fading = (line.skew < -0.05) & (
+                line.rise < jnp.minimum(-line.skew, 1) * problem.eps**0.4
+            )
             drained = fading & (line.faded_mass <= line.least_mass)
             # Rounding is about to swamp the Newton step, so finish the draining in one go.
             to_limit = jnp.log(line.faded_mass / problem.eps**1.6) / -line.skew
@@ -115,7 +110,7 @@ class Guarded(Method):
                 drained, jnp.minimum(jnp.maximum(to_limit, 1), room), line.search(longest)
             )
             moved = point.weights + length * direction
-            after = problem.evaluate(jnp.where(moved * sign < 0, 0, moved), work)
+            after = problem.evaluate(jnp.where(moved * sign < 0, 0, moved))
 
             progress = (
                 (line.curvature < 0.8 * memory.least_curvature)
@@ -140,7 +135,7 @@ class Guarded(Method):
                 least_residual=jnp.minimum(memory.least_residual, after.residual),
                 idle_steps=jnp.where(progress & ~broken, 0, memory.idle_steps + 1),
                 best_dual=jnp.maximum(memory.best_dual, after.dual),
-                skew=line.skew.astype(gap.dtype),
+                skew=line.skew,
                 on_face=on_face,
                 recession=jnp.where(memory.on_face & on_face, memory.recession, direction),
             )
@@ -159,8 +154,8 @@ class Guarded(Method):
             )
             return after, memory, evidence
 
-        point = problem.evaluate(weights, work)
-        first_ridge = least_ridge if self.hessian == "cg" else work.eps**0.5
+        point = problem.evaluate(weights)
+        first_ridge = least_ridge if self.hessian == "cg" else problem.eps**0.5
         infinity = jnp.full_like(point.dual, jnp.inf)
         memory = _Memory(
             jnp.full_like(point.dual, first_ridge),
@@ -194,47 +189,39 @@ class Guarded(Method):
 
 @dataclasses.dataclass(frozen=True)
 class SinglePrecisionCG(Guarded):
-    """Directions in float32, which halves their cost. The gap and the residual stay in float64."""
+    """Goes as far as float32 can, at half the cost. The next method checks it in float64."""
 
-    budget: int | None = 30
+    budget: int | None = 40
     hessian: str = "cg"
-
-    def working_copy(self, problem: Standard) -> Standard:
-        return problem.astype(jnp.float32)
+    narrow: bool = True
 
 
 def _by_cg(
-    problem: Standard, work: Standard, least_ridge: float, tol: Array
+    problem: Standard, tol: Array, shortcut: bool
 ) -> Callable[[Point, Array, Array], jax.Array]:
-    approximate = preconditioner(work, least_ridge)
-    dtype, careful = work.shares.dtype, work is problem
-    limit = min(20 + 2 * problem.features.size, 2000 if careful else 250)
+    approximate = preconditioner(problem)
+    limit = min(20 + 2 * problem.features.size, 250 if shortcut else 2000)
 
     def solve(point: Point, gap: Array, ridge: Array) -> jax.Array:
         added = problem.constraints.variance + ridge
-        added = jnp.where(added + point.variance > 0, added, 1).astype(dtype)
-        probs = point.probs.astype(dtype)  # type: ignore[union-attr]
-        restricted = approximate(probs, point.variance.astype(dtype), added)
+        added = jnp.where(added + point.variance > 0, added, 1)
+        restricted = approximate(point.probs, point.variance, added)
         # Solve more exactly as the optimum nears, but no more so than the tolerance needs.
-        accuracy = jnp.maximum(point.residual**0.5, 0.2 * tol / point.residual).clip(1e-3, 0.2)
+        accuracy = jnp.maximum(point.residual**0.5, 0.3 * tol / point.residual).clip(1e-3, 0.4)
 
         def product(vector: Array) -> jax.Array:
-            return work.covariance_product(probs, vector, careful) + added * vector
+            return problem.covariance_product(point.probs, vector, not shortcut) + added * vector
 
         def on(rhs: Array, free: Array) -> jax.Array:
             return linear.conjugate_gradients(
-                lambda vector: product(vector) * free,
-                restricted(free),
-                (rhs * free).astype(dtype),
-                accuracy,
-                limit,
-            )[0].astype(gap.dtype)
+                lambda vector: product(vector) * free, restricted(free), rhs * free, accuracy, limit
+            )[0]
 
         if problem.constraints.upper is None:
             return on(gap, jnp.ones(len(gap), bool))
         return linear.step_within_orthant(
             on,
-            lambda vector: product(vector.astype(dtype)).astype(gap.dtype),
+            product,
             point.weights,
             gap,
             problem.constraints.has_kink,
@@ -268,21 +255,27 @@ class _Line:
     rounding: Array
 
     @classmethod
-    def along(
-        cls, problem: Standard, work: Standard, point: Point, gap: Array, direction: Array
-    ) -> "_Line":
-        dtype = work.shares.dtype
-        log_probs, probs = point.log_probs.astype(dtype), point.probs.astype(dtype)  # type: ignore[union-attr]
-        change = work.centred_scores(probs, direction.astype(dtype))
-        change = jnp.where((log_probs == -jnp.inf) | (work.shares[:, None] == 0), 0, change)
-        squares = work.shares[:, None] * probs * change * change
+    def along(cls, problem: Standard, point: Point, gap: Array, direction: Array) -> "_Line":
+        log_probs, probs = point.log_probs, point.probs
+        change = problem.centred_scores(probs, direction)
+        change = jnp.where((log_probs == -jnp.inf) | (problem.shares[:, None] == 0), 0, change)
+        squares = problem.shares[:, None] * probs * change * change
         softness = jnp.sum(problem.constraints.variance * direction * direction)
         curvature = squares.sum() + softness
-        skew = jnp.sum(squares / jnp.where(curvature > 0, curvature, 1).astype(dtype) * change)
-        rise = jnp.sum(work.shares * change.max(1))
+        skew = jnp.sum(squares / jnp.where(curvature > 0, curvature, 1) * change)
+        rise = jnp.sum(problem.shares * change.max(1))
         slope, rounding = dot(direction, gap), dot(jnp.abs(direction), point.noise)
         return cls(
-            work.shares, log_probs, probs, change, slope, softness, curvature, skew, rise, rounding
+            problem.shares,
+            log_probs,
+            probs,
+            change,
+            slope,
+            softness,
+            curvature,
+            skew,
+            rise,
+            rounding,
         )
 
     @property
@@ -298,7 +291,7 @@ class _Line:
 
     def gain(self, length: Array) -> jax.Array:
         """Ψ(w + t·d) − Ψ(w), from terms that do not cancel."""
-        x = length.astype(self.change.dtype) * self.change
+        x = length * self.change
         series = self.probs * x * x * (1 / 2 + x * (1 / 6 + x / 24))
         excess = jnp.where(
             jnp.abs(x) < 0.03, series, jnp.exp(self.log_probs + x) - self.probs * (1 + x)
@@ -310,14 +303,14 @@ class _Line:
         """Halve the step until it pays. If the full step pays better than forecast, double it."""
         # An outcome may rise until it cancels the slope, or by 8, but not until it swamps the rest.
         log_mass = self.log_probs + jnp.log(self.shares)[:, None]
-        cancelling = jnp.log(self.slope.astype(self.change.dtype) / self.change) - log_mass
+        cancelling = jnp.log(self.slope / self.change) - log_mass
         headroom = jnp.minimum(jnp.maximum(cancelling, 8), 2 - log_mass) / self.change
         cap = jnp.where(self.change > 0, headroom, jnp.inf).min()
         cap = jnp.minimum(cap, jnp.where(self.skew < 0, -8 / self.skew, jnp.inf))
         # Draining past rounding level would wipe out the evidence of a face.
         visible = jnp.log(self.faded_mass / self.least_mass) / -self.skew
         longest = jnp.minimum(longest, jnp.where(self.skew < -0.05, jnp.maximum(visible, 1), 4))
-        longest = jnp.minimum(longest, cap).astype(self.slope.dtype)
+        longest = jnp.minimum(longest, cap)
 
         def attempt(state: tuple) -> tuple:
             length, best, best_gain, tries, _ = state

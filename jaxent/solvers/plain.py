@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import Array, dot, pytree
+from jaxent._blocks import sum_over_blocks
 from jaxent.features.dense import Dense, row_sample
 from jaxent.solvers.loop import Evidence, Method, Step
 from jaxent.solvers.newton import direct_direction
@@ -24,7 +25,7 @@ MEMBERS = "jaxent_members"  # the axis of a chunk of a sweep
 
 @pytree
 class Survey:
-    """Σ p̃(x) log Z, the moments, the covariance, and the size of the terms that made its diagonal."""
+    """Σ p̃(x) log Z, the moments, the covariance, and the size of the terms in its diagonal."""
 
     log_z: Array
     moments: Array
@@ -77,27 +78,6 @@ def _by_table(problem: Standard, features: Dense) -> Surveyor:
     return survey
 
 
-def _sum_over_blocks(summand: Callable[[Callable, Array], Any], count: int, width: int) -> Any:
-    """Add up `summand(cut, fresh)` over blocks of rows that stay in cache.
-
-    `cut` takes the block from an array. The last block overlaps the one before; `fresh` is false
-    for the rows that it repeats.
-    """
-    elements = 2**18 if jax.default_backend() == "cpu" else 2**26
-    blocks = -(-count // max(1, elements // width))
-    size = -(-count // blocks)
-
-    def block(i: Array) -> Any:
-        start = jnp.minimum(i * size, count - size)
-        fresh = start + jnp.arange(size) >= i * size
-        return summand(lambda array: jax.lax.dynamic_slice_in_dim(array, start, size), fresh)
-
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(block, 0))
-    return jax.lax.fori_loop(
-        0, blocks, lambda i, total: jax.tree.map(jnp.add, total, block(i)), zeros
-    )
-
-
 def _gram(rows: Array, wanted: bool) -> jax.Array:
     rows = rows.astype(jnp.float32)
     return dot(rows.T, rows) if wanted else jnp.zeros((rows.shape[1],) * 2, jnp.float32)
@@ -114,7 +94,7 @@ def _by_outcomes(problem: Standard, features: Dense) -> Surveyor:
             rows = (block.matrix - centre) * jnp.sqrt(terms)[:, None]
             return terms.sum(), block.moments(terms), _gram(rows, wanted)
 
-        total, first, second = _sum_over_blocks(summand, problem.shape[1], features.size)
+        total, first, second = sum_over_blocks(summand, problem.shape[1], features.size)
         return _from_sums(estimate, total, first, second, centre)
 
     return survey
@@ -134,7 +114,7 @@ def _by_contexts(problem: Standard, features: Dense) -> Surveyor:
             moments = block.moments((shares[:, None] * probs).ravel())
             return log_z, moments, _gram(block.deviations(shares, probs), wanted)
 
-        log_z, moments, gram = _sum_over_blocks(summand, contexts, outcomes * features.size)
+        log_z, moments, gram = sum_over_blocks(summand, contexts, outcomes * features.size)
         covariance = gram.astype(moments.dtype)
         return Survey(log_z, moments, covariance, jnp.diagonal(covariance))
 

@@ -16,21 +16,21 @@ from jaxent.solvers.standard import Standard
 Preconditioner = Callable[[Array, Array, Array], Callable[[Array], Linear]]
 
 
-def preconditioner(problem: Standard, ridge: float) -> Preconditioner:
+def preconditioner(problem: Standard) -> Preconditioner:
     features = problem.features
     if not isinstance(features, Crossed):
         return _diagonal
     inputs = features.inputs
     if isinstance(inputs, Dense) and inputs.size <= min(1024, inputs.rows[0]):
-        return _kronecker(problem, features, inputs, ridge)
-    return _per_input(problem, features, ridge)
+        return _kronecker(problem, features, inputs)
+    return _per_input(problem, features)
 
 
 def _diagonal(probs: Array, variance: Array, added: Array) -> Callable[[Array], Linear]:
     return lambda free: lambda residual: jnp.where(free, residual / (variance + added), 0)
 
 
-def _per_input(problem: Standard, features: Crossed, ridge: float) -> Preconditioner:
+def _per_input(problem: Standard, features: Crossed) -> Preconditioner:
     """One block for each input, centred on its mean so that it is apart from the intercept.
 
     A block is diag(D) − D Dᵀ / ΣD, like the covariance of the class indicators: it knows that
@@ -47,7 +47,9 @@ def _per_input(problem: Standard, features: Crossed, ridge: float) -> Preconditi
             )
             totals = first[-1]
             mean = (first.sum(1, keepdims=True) / jnp.maximum(totals.sum(), 1e-30)).at[-1].set(0)
-            diagonal = jnp.maximum(diagonal - mean * (2 * first - mean * totals), ridge * diagonal)
+            diagonal = jnp.maximum(
+                diagonal - mean * (2 * first - mean * totals), problem.eps * diagonal
+            )
 
         def restricted(free: Array) -> Linear:
             free = free.reshape(shape)
@@ -70,7 +72,7 @@ def _per_input(problem: Standard, features: Crossed, ridge: float) -> Preconditi
     return at
 
 
-def _kronecker(problem: Standard, features: Crossed, inputs: Dense, ridge: float) -> Preconditioner:
+def _kronecker(problem: Standard, features: Crossed, inputs: Dense) -> Preconditioner:
     """The second moments of the inputs, times the mean covariance of the class indicators."""
     rows, classes = features.weight_shape
     dtype, count = problem.shares.dtype, max(4096, 16 * rows)
@@ -80,13 +82,13 @@ def _kronecker(problem: Standard, features: Crossed, inputs: Dense, ridge: float
     sample *= jnp.sqrt(row_sample(problem.shares, count) * (inputs.rows[0] / len(sample)))[:, None]
     gram = dot(sample.T, sample)
     # The sample misses rare inputs and heavy rows, so make up its diagonal from all of the data.
-    squares = inputs.entrywise(jnp.square).moments(problem.shares)
+    squares = inputs.moments_of_squares(problem.shares)
     squares = jnp.pad(squares, (0, rows - inputs.size), constant_values=1)
     gram += jnp.diag(jnp.where(jnp.diagonal(gram) < squares / 2, squares, 0))
     # One basis makes both the Gram matrix and the penalty diagonal.
     typical = 1 / features.n_classes
     penalty = problem.constraints.variance.reshape(rows, classes).mean(1) / typical
-    floor = 4 * rows**0.5 * max(ridge, problem.eps)
+    floor = 4 * rows**0.5 * problem.eps
     penalty += jnp.where(squares > 0, floor * jnp.diagonal(gram), 1)
     factor = jnp.linalg.cholesky(gram + jnp.diag(penalty))
     whiten = jax.scipy.linalg.solve_triangular(factor, jnp.eye(rows, dtype=dtype), lower=True)

@@ -96,7 +96,7 @@ class Scaling(Method):
 
 
 def _levels(sums: Array, capacity: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Descending levels among the sums, how many there are, and the one that each sum rounds up to."""
+    """Descending levels among the sums, their number, and the one that each sum rounds up to."""
     largest = jnp.where(sums.max() > 0, sums.max(), 1)
     ratio = jnp.minimum(
         (jnp.where(sums > 0, sums, largest).min() / largest) ** (1 / capacity), 0.99
@@ -142,9 +142,9 @@ def _root(by_level: Array, levels: Array, count: Array, softness: Array, gap: Ar
         return guess, low, high, (jnp.abs(guess - x) > 1e-3 * guess).any()
 
     zeros = jnp.zeros_like(gap)
-    state = (*refine(zeros, zeros, jnp.full_like(gap, jnp.inf), at_zero=True), 0)
+    state: tuple = (*refine(zeros, zeros, jnp.full_like(gap, jnp.inf), at_zero=True), 0)
     return jax.lax.while_loop(
         lambda state: state[3] & (state[4] < 50),
-        lambda state: (*refine(*state[:3]), state[4] + 1),
+        lambda state: (*refine(state[0], state[1], state[2]), state[4] + 1),
         state,
     )[0]

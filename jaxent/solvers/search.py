@@ -43,7 +43,7 @@ def _methods(
 
 
 def run(solver: Any, problem: Standard, search: Search, limits: Limits) -> Search:
-    """Search for the maximum. Under `vmap` this sees the whole sweep, and works through it in chunks."""
+    """Search for the maximum. Under `vmap` this sees the whole sweep, and takes it in chunks."""
 
     @jax.custom_batching.custom_vmap
     def one(problem: Standard, search: Search, limits: Limits) -> Search:

@@ -40,7 +40,7 @@ class Point:
 
     @property
     def least_curvature(self) -> jax.Array:
-        """A floor under each variance, which stops a gap that is only rounding from causing a leap."""
+        """A floor under each variance, so that a gap that is only rounding causes no leap."""
         return jnp.minimum(self.allowance, self.noise + 0.01 * jnp.sqrt(self.variance)) ** 2
 
 
@@ -112,12 +112,9 @@ class Standard:
             return -self.features.moments(mass.ravel())
         return self.features.moments(_balanced(self.joint - mass, probs).ravel())
 
-    def evaluate(self, weights: Array, rough: "Standard | None" = None) -> Point:
-        """`rough` is a float32 copy of the problem, which is precise enough for the variances."""
-        rough = rough or self
+    def evaluate(self, weights: Array) -> Point:
         log_probs, probs, log_z = self.softmax(weights)
-        variance = rough.features.variances(rough.shares, probs.astype(rough.shares.dtype))
-        variance = variance.astype(probs.dtype)
+        variance = self.features.variances(self.shares, probs)
         point = self.point(weights, log_z, self.shortfall(probs), variance)
         return dataclasses.replace(point, log_probs=log_probs, probs=probs)
 
@@ -127,7 +124,9 @@ class Standard:
         bound = self.constraints.bound(weights, -shortfall)
         gap = bound + shortfall - softness * weights
         spread, size = jnp.sqrt(variance), jnp.abs(self.origin - shortfall)
-        noise = 2 * eps * (spread + jnp.abs(bound) + (size if self.joint is None else 0))
+        # Against data the gap is a sum of small differences, unless the feature is a constant.
+        cancels = (self.joint is None) | (spread <= 4 * eps * size)
+        noise = 2 * eps * (spread + jnp.abs(bound) + size * cancels)
         scores = jnp.minimum(eps * (4 + jnp.sum(jnp.abs(weights) * (spread + size))), eps**0.5)
         targets = self.offset_rounding + 2.0**-47 * jnp.abs(bound)
         allowance = noise + targets + spread * scores
@@ -167,12 +166,6 @@ class Standard:
         size = self.features.size
         batch = max(1, min(size, 2**22 // (self.shape[0] * self.shape[1])))
         return jax.lax.map(product, jnp.eye(size, dtype=self.shares.dtype), batch_size=batch)
-
-    def astype(self, dtype: type) -> "Standard":
-        def cast(leaf: Array) -> Array:
-            return leaf.astype(dtype) if leaf.dtype == self.shares.dtype else leaf
-
-        return jax.tree.map(cast, self)
 
 
 def _balanced(change: Array, probs: Array) -> jax.Array:
