@@ -57,6 +57,8 @@ def as_real(data: Any, name: str) -> Array:
         if array.dtype == object:  # pandas gives this for mixed or nullable columns
             array = array.astype(np.float64)
     except (TypeError, ValueError) as error:
+        for label, column in data.items() if hasattr(data, "columns") else ():
+            as_real(column, f"{name} column {label!r}")
         raise ValueError(
             f"{name} must be a rectangular array of numbers with no missing values: {error}"
         ) from None
@@ -90,11 +92,26 @@ def dot(a: Array, b: Array) -> jax.Array:
     return jnp.matmul(a, b, precision=HIGHEST)
 
 
+def cast_floats(tree: T, dtype: type) -> T:
+    def cast(leaf: Array) -> Array:
+        return leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+    return jax.tree.map(cast, tree)
+
+
 def row_sums(table: Array) -> jax.Array:
-    """`table.sum(1, keepdims=True)`. XLA's own sum over a short axis is several times slower."""
-    if table.shape[1] > 8 or len(table) < 1000:
-        return table.sum(1, keepdims=True)
-    return functools.reduce(jnp.add, jnp.split(table, table.shape[1], axis=1))
+    """`table.sum(1, keepdims=True)`, for a sum that is then combined with its own table."""
+    if table.shape[1] <= 8 and len(table) >= 1000:  # XLA's own sum over a short axis is slow
+        return functools.reduce(jnp.add, jnp.split(table, table.shape[1], axis=1))
+    return unfused(table.sum(1, keepdims=True))
+
+
+def unfused(sums: Array) -> jax.Array:
+    """The same sums, behind a selection that XLA cannot fuse through, in derivatives too.
+
+    On a CPU, jaxlib 0.10.2 miscompiles a batched float32 `x - (p * x).sum(...)` that it fuses.
+    """
+    return jnp.where(jnp.isnan(sums), jnp.nan, sums)
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:

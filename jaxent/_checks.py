@@ -1,6 +1,8 @@
 """Bad values raise when they can be seen, and turn into NaN when they are traced."""
 
-from collections.abc import Sequence
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -47,6 +49,16 @@ def non_negative(data: Any, name: str, dtype: np.dtype) -> Array:
     """Counts, weights and penalties: finite and at least zero."""
     values = finite(numbers(data, name).astype(dtype), name)
     return require(values >= 0, values, name, "is negative. Every entry must be at least zero.")
+
+
+@contextlib.contextmanager
+def called(name: str) -> Iterator[None]:
+    """Errors about `features` name the argument as the caller knows it."""
+    try:
+        yield
+    except ValueError as error:
+        error.args = (re.sub("^features", name, str(error)),)
+        raise
 
 
 def check_shape(array: Array, name: str, *allowed: tuple[int, ...]) -> None:

@@ -1,9 +1,21 @@
 """Class labels and category levels as integer codes."""
 
+from typing import Any
+
 import numpy as np
 
-from jaxent._arrays import Array, is_traced
+from jaxent._arrays import Array, as_array, is_traced
 from jaxent._checks import require
+
+
+def as_labels(data: Any) -> Array:
+    """`as_array`, except that a NaN or a number in a list of strings does not become a string."""
+    labels = as_array(data)
+    return (
+        np.array(data, object)
+        if labels.dtype.kind == "U" and isinstance(data, list | tuple)
+        else labels
+    )
 
 
 def _checked(labels: Array, name: str) -> np.ndarray:
@@ -17,7 +29,9 @@ def _checked(labels: Array, name: str) -> np.ndarray:
     if labels.dtype == object:
         present = [isinstance(v, str) or (np.isscalar(v) and v == v) for v in labels.ravel()]
         require(np.reshape(present, labels.shape), labels, name, missing)
-        return np.array(labels.tolist())
+        if len({isinstance(v, str) for v in labels.ravel()}) > 1:
+            raise ValueError(f"{name} mixes strings and numbers. Give every label the same type.")
+        labels = np.array(labels.tolist())
     if labels.dtype.kind == "f":
         require(np.isfinite(labels), labels, name, missing)
         require(labels % 1 == 0, labels, name, "is fractional, so not a label. Bin it first.")

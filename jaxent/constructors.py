@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxent._arrays import Array, Logits, as_array, float_dtype, is_traced, namespace
-from jaxent._checks import check_shape, non_negative, numbers, require
-from jaxent._labels import encode, sorted_levels
-from jaxent._targets import build_constraints
+from jaxent._arrays import Array, Logits, float_dtype, is_traced, namespace
+from jaxent._checks import called, check_shape, non_negative, numbers, require
+from jaxent._labels import as_labels, encode, sorted_levels
+from jaxent._targets import build_constraints, in_feature_order
 from jaxent.features.base import FeatureMap, Offsets
 from jaxent.features.combined import as_map, crossed
 from jaxent.features.crossed import Crossed
@@ -166,14 +166,16 @@ def classification_problem(
             f"reference_class {reference_class!r} is not one of the classes {classes}."
         )
     reference = None if reference_class is None else classes.index(reference_class)
-    features = crossed(X, len(classes), intercept=intercept, reference=reference)
+    with called("X"):
+        features = crossed(X, len(classes), intercept=intercept, reference=reference)
     if observed is not None:
         check_shape(observed, "y", features.rows[:1], features.rows)
     dtype = _precision(features, targets, prior)
     (l1, l1_spares), (l2, l2_spares) = _penalty(l1, "l1", features), _penalty(l2, "l2", features)
     # A free intercept absorbs any offset of the inputs.
     anchor = intercept and targets is None and l1_spares and l2_spares
-    inputs, shifts = features.inputs.prepared(dtype, None, anchor)
+    with called("X"):
+        inputs, shifts = features.inputs.prepared(dtype, None, anchor)
     _refuse_narrowed_offsets(features.inputs, dtype)
     features = dataclasses.replace(
         features,
@@ -194,7 +196,7 @@ def _classes(y: Any, n_classes: int | None) -> tuple[Array | None, tuple]:
         if n_classes is None:
             raise ValueError("Without y, classification_problem needs n_classes.")
         return None, tuple(range(n_classes))
-    labels = as_array(y)
+    labels = as_labels(y)
     labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
     if labels.ndim == 2:
         return numbers(labels, "y"), tuple(range(n_classes or labels.shape[1]))
@@ -210,7 +212,7 @@ def _penalty(penalty: Any, name: str, features: Crossed) -> tuple[Array | None, 
     """A penalty for each weight, and whether the intercept is sure to be spared."""
     if penalty is None:
         return None, True
-    penalty = numbers(penalty, name)
+    penalty = numbers(in_feature_order(penalty, name, features.inputs), name)
     xp, shape, inputs = namespace(penalty), features.weight_shape, features.inputs.size
     check_shape(penalty, name, (), (inputs,), (inputs, shape[1]), shape)
     if penalty.shape == shape:
@@ -283,8 +285,10 @@ def _assemble(
     from_data = targets is None and observed is not None
     # Offsets are removed at the targets' own precision. One that was summed in float64 is often
     # off by more than its last digit.
-    narrow = any(getattr(leaf, "dtype", float) == np.float32 for leaf in jax.tree.leaves(targets))
-    eps = np.asarray(2.0**-23 if narrow else 2.0**-47, dtype)
+    kinds = {str(getattr(leaf, "dtype", type(leaf).__name__)) for leaf in jax.tree.leaves(targets)}
+    eps = np.asarray(
+        2.0**-23 if "float32" in kinds else 0 if kinds <= {"int", "int64"} else 2.0**-47, dtype
+    )
     return Problem(
         features, offsets, log_prior, observed, sample_weight, constraints, eps, from_data, dtype
     )
@@ -312,13 +316,28 @@ def _log_prior(
     else:
         values = non_negative(values, "prior", values.dtype)
         values = xp.where(values == 0, -np.inf, xp.log(xp.where(values == 0, 1, values)))
-    values = values.reshape(-1, shape[1]).astype(dtype)
+    values = values.reshape(-1, shape[1])
+    if xp is np and values.dtype != dtype:
+        _refuse_narrowed_logits(values, dtype)
+    values = values.astype(dtype)
     return require(
         (values != -np.inf).any(1),
         values.T,
         "context",
         "has no available outcome: its mask or prior is all zero. Leave at least one.",
     ).T
+
+
+def _refuse_narrowed_logits(logits: np.ndarray, dtype: np.dtype) -> None:
+    top = logits == logits.max(1, keepdims=True)
+    with np.errstate(all="ignore"):
+        near = logits > logits.max(1, keepdims=True) - 30
+        errors = np.where(near, logits.astype(dtype) - logits, 0)
+        damaged = near & (
+            np.abs(errors - np.where(top, errors, -np.inf).max(1, keepdims=True)) > 1e-4
+        )
+    complaint = f"is too large for {dtype}. Subtract the largest, or turn on jax_enable_x64."
+    require(~damaged, logits, "prior", complaint)
 
 
 def _observed(

@@ -2,14 +2,16 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxent import duality
-from jaxent._arrays import Array, dot, float_dtype, pytree
-from jaxent._checks import check_shape, finite, non_negative, numbers
+from jaxent._arrays import Array, cast_floats, dot, float_dtype, is_traced, pytree, row_sums
+from jaxent._checks import check_shape, finite, non_negative, numbers, require
 from jaxent.problem import Problem
 from jaxent.solvers.standard import Standard, Units, standardise
 
@@ -17,12 +19,19 @@ MAX_WEIGHTS = 4096
 Kind = Literal["classical", "sandwich"]
 
 
-def _check_size(problem: Problem) -> None:
+def _in_float64(compute: Callable, weights: Any, problem: Problem, *arguments: Any) -> Any:
+    """Inverting a Hessian squares the condition number, which float32 can seldom afford."""
     if problem.features.size > MAX_WEIGHTS:
         raise ValueError(
             f"Inference forms the Hessian, which is limited to {MAX_WEIGHTS} weights; this problem "
             f"has {problem.features.size}. Bootstrap the sample weights instead."
         )
+    weights, eps = duality.flat_weights(weights, problem), float(np.finfo(problem.dtype).eps)
+    if problem.dtype == np.float64 or is_traced(weights, problem, arguments):
+        return compute(weights, problem, eps, *arguments)
+    with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+        wide = dataclasses.replace(cast_floats(problem, np.float64), dtype=np.dtype(np.float64))
+        return cast_floats(compute(weights.astype(np.float64), wide, eps, *arguments), np.float32)
 
 
 @pytree
@@ -44,13 +53,14 @@ class _Information:
     scale: Array
 
     @classmethod
-    def at(cls, weights: Array, problem: Problem) -> "_Information":
+    def at(cls, weights: Array, problem: Problem, eps: Array) -> "_Information":
+        """`eps` is the precision of the data and of the fit."""
         standard, units = standardise(problem)
         probs = standard.softmax(units.to_standard(weights))[1]
         if problem.observed is not None:
             # What a boundary solution rules out holds no information, however far the solver went.
             expected = problem.context_counts[:, None] * probs
-            gone = (problem.counts == 0) & (probs < standard.eps**0.75) & (expected < 1e-3)
+            gone = (problem.counts == 0) & (probs < eps**0.75) & (expected < 1e-3)
             probs = jnp.where(gone, 0, probs)
             probs /= probs.sum(1, keepdims=True)
         softness = standard.constraints.variance
@@ -64,7 +74,9 @@ class _Information:
             :, None
         ] + jnp.diag(~free)
         values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(matrix))
-        null = vectors * (values < 16 * standard.eps * jnp.maximum(values[-1], 1))
+        null = vectors * (
+            values < (16 * standard.eps + (8 * eps) ** 2) * jnp.maximum(values[-1], 1)
+        )
         inverse = jnp.linalg.inv(matrix + dot(null, null.T)) - dot(null, null.T)
         inverse *= (scale * free) * (scale * free)[:, None]
         return cls(standard, units, probs, free, covariance, inverse, null, scale)
@@ -88,7 +100,13 @@ def weight_covariance(
             right when the model is wrong.
         n_observations: The size of the sample behind the targets, if the problem holds no data.
     """
-    _check_size(problem)
+    return _uncertainty(weights, problem, kind, n_observations)[0]
+
+
+def _uncertainty(
+    weights: Any, problem: Problem, kind: Kind, n_observations: Any
+) -> tuple[jax.Array, jax.Array]:
+    """The covariance and the standard errors."""
     if kind not in ("classical", "sandwich"):
         raise ValueError(f"kind must be 'classical' or 'sandwich', not {kind!r}.")
     if n_observations is not None:
@@ -97,22 +115,20 @@ def weight_covariance(
         raise ValueError(
             "Standard errors need a sample size: give the problem its data, or pass n_observations."
         )
-    return _weight_covariance(duality.flat_weights(weights, problem), problem, n_observations, kind)
+    return _in_float64(_covariance, weights, problem, n_observations, kind)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _weight_covariance(
-    weights: Array, problem: Problem, total: Array | None, kind: Kind
-) -> jax.Array:
-    information = _Information.at(weights, problem)
+@functools.partial(jax.jit, static_argnums=4)
+def _covariance(
+    weights: Array, problem: Problem, eps: Array, total: Array | None, kind: Kind
+) -> tuple[jax.Array, jax.Array]:
+    information = _Information.at(weights, problem, eps)
     standard, probs, covariance = information.standard, information.probs, information.inverse
     if kind == "sandwich":
 
         def scores_product(direction: Array) -> jax.Array:
             weighted = problem.joint * standard.centred_scores(probs, direction)
-            return standard.features.moments(
-                (weighted - probs * weighted.sum(1, keepdims=True)).ravel()
-            )
+            return standard.features.moments((weighted - probs * row_sums(weighted)).ravel())
 
         covariance = dot(covariance, dot(standard.by_column(scores_product), covariance))
     to_user = jax.vmap(information.units.to_user, 1, 1)
@@ -121,10 +137,11 @@ def _weight_covariance(
     )
     reach = to_user(jnp.diag(information.scale))
     reach /= jnp.abs(reach).max(1, keepdims=True)
-    unidentified = jnp.linalg.norm(dot(reach, information.null), axis=1) > standard.eps**0.4
+    unidentified = jnp.linalg.norm(dot(reach, information.null), axis=1) > eps**0.4
     known = information.free & ~unidentified
     unknown = jnp.where(jnp.diag(unidentified & information.free), jnp.inf, jnp.nan)
-    return jnp.where(known & known[:, None], covariance, unknown)
+    covariance = jnp.where(known & known[:, None], covariance, unknown)
+    return covariance, jnp.sqrt(jnp.diagonal(covariance)).reshape(problem.weight_shape)
 
 
 def standard_errors(
@@ -137,8 +154,7 @@ def standard_errors(
     >>> print(jaxent.standard_errors(jaxent.solve(coin).weights, coin).round(4))  # √(1/2 + 1/8)
     [0.7906]
     """
-    covariance = weight_covariance(weights, problem, kind=kind, n_observations=n_observations)
-    return jnp.sqrt(jnp.diagonal(covariance)).reshape(problem.weight_shape)
+    return _uncertainty(weights, problem, kind, n_observations)[1]
 
 
 @pytree
@@ -181,16 +197,15 @@ def _style(value: Any) -> str:
 
 def fit_statistics(weights: Any, problem: Problem) -> FitStatistics:
     """Total log-likelihood, AIC, BIC and G² of a fit to observed data."""
-    _check_size(problem)
-    return _fit_statistics(duality.flat_weights(weights, problem), problem)
+    return _in_float64(_fit_statistics, weights, problem)
 
 
 @jax.jit
-def _fit_statistics(weights: Array, problem: Problem) -> FitStatistics:
+def _fit_statistics(weights: Array, problem: Problem, eps: Array) -> FitStatistics:
     counts, totals, information = (
         problem.counts,
         problem.context_counts,
-        _Information.at(weights, problem),
+        _Information.at(weights, problem, eps),
     )
     size = totals.sum()
     total = size * duality.log_likelihood(weights, problem)
@@ -212,8 +227,12 @@ def effective_sample_size(probs: Any) -> jax.Array:
     >>> print(jaxent.effective_sample_size([0.5, 0.5, 0.0]))
     2.0
     """
-    probs = non_negative(probs, "probs", float_dtype(numbers(probs, "probs")))
-    probs = jnp.asarray(probs) / probs.max(-1, keepdims=True)
+    probs = numbers(probs, "probs")
+    dtype = float_dtype(probs)
+    probs = non_negative(probs, "probs", np.promote_types(probs.dtype, dtype))
+    largest = probs.max(-1, keepdims=True)
+    largest = require(largest > 0, largest, "the largest of probs", "is zero: there is no mass.")
+    probs = jnp.asarray(probs / largest, dtype)
     return probs.sum(-1) ** 2 / jnp.square(probs).sum(-1)
 
 
@@ -223,23 +242,21 @@ def reweighted_mean(weights: Any, problem: Problem, values: Any) -> tuple[jax.Ar
     The error is that of a calibration estimator with fixed targets: √(Σ p²·e²), where e is what
     is left of the values after their p-weighted regression on the features that bind.
     """
-    _check_size(problem)
     if len(problem.features.rows) != 1:
         raise ValueError(
             "reweighted_mean needs a moment_problem, whose outcomes are the sampled units."
         )
     values = finite(numbers(values, "values"), "values")
     check_shape(values, "values", problem.features.rows)
-    return _reweighted_mean(
-        duality.flat_weights(weights, problem), problem, values.astype(problem.dtype)
-    )
+    return _in_float64(_reweighted_mean, weights, problem, values)
 
 
 @jax.jit
 def _reweighted_mean(
-    weights: Array, problem: Problem, values: Array
+    weights: Array, problem: Problem, eps: Array, values: Array
 ) -> tuple[jax.Array, jax.Array]:
-    information = _Information.at(weights, problem)
+    values = values.astype(problem.dtype)
+    information = _Information.at(weights, problem, eps)
     standard, probs = information.standard, information.probs[0]
     mean = jnp.sum(probs * values)
     slopes = dot(information.inverse, standard.features.moments(probs * (values - mean)))

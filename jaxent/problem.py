@@ -126,4 +126,5 @@ def mean_offset(offsets: Offsets, shares: Array) -> Array:
 
 
 def _normalised(counts: jax.Array) -> jax.Array:
+    counts = counts / jax.lax.stop_gradient(counts.max())  # or the total could overflow
     return counts / counts.sum()

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent import duality
-from jaxent._arrays import Array, dot
+from jaxent._arrays import Array, dot, row_sums
 from jaxent._tables import Tabular
 from jaxent.fitting.solution import Solution
 from jaxent.fitting.solve import solve
@@ -230,7 +230,7 @@ def _at_any_weights(
 
     def hessian_error(direction: Array, curve: Array) -> jax.Array:
         scores = problem.features.scores(direction).reshape(problem.shape)
-        centred = scores - (probs * scores).sum(1, keepdims=True)
+        centred = scores - row_sums(probs * scores)
         expected = (
             problem.features.moments((shares * probs * centred).ravel())
             + bounds.variance * direction

@@ -347,3 +347,19 @@ def test_no_progress_bar_means_no_callback():
 
     assert "callback" in program(True)
     assert "callback" not in program(False)
+
+
+def test_a_missing_label_in_a_list_of_strings_is_not_a_class():
+    with pytest.raises(ValueError, match=r"y\[1\].*missing"):
+        jaxent.classification_problem(np.eye(4), ["a", np.nan, "b", "a"])
+
+
+def test_a_classifier_matches_penalties_to_columns_by_name():
+    frame = pd.DataFrame({"u": [0.0, 1, 2], "v": [1.0, 0, 1]})
+    problem = jaxent.classification_problem(frame, [0, 1, 0], l2=pd.Series({"v": 2.0, "u": 0.0}))
+    np.testing.assert_array_equal(problem.targets.variance[:, 0], [0, 2, 0])
+
+
+def test_a_column_of_strings_is_named():
+    with pytest.raises(ValueError, match="X column 'city'"):
+        jaxent.classification_problem(pd.DataFrame({"age": [1, 2], "city": ["a", "b"]}), [0, 1])

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxent._arrays import Array, as_array, namespace, pytree, static
+from jaxent._arrays import Array, namespace, pytree, static
 from jaxent._checks import require
-from jaxent._labels import encode, sorted_levels
+from jaxent._labels import as_labels, encode, sorted_levels
 from jaxent.features.base import Entrywise, FeatureMap, lanes
 
 
@@ -47,8 +47,8 @@ class Categorical(FeatureMap):
 
 def _columns(data: Any) -> tuple[list[Array], list[str] | None]:
     if hasattr(data, "columns"):
-        return [as_array(column) for _, column in data.items()], list(map(str, data.columns))
-    array = as_array(data)
+        return [as_labels(column) for _, column in data.items()], list(map(str, data.columns))
+    array = as_labels(data)
     array = array[:, None] if array.ndim == 1 else array
     if array.ndim not in (2, 3) or array.size == 0:
         raise ValueError(f"columns must have shape [n, c] or [N, Y, c], but have {array.shape}.")

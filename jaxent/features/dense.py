@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxent._arrays import HIGHEST, Array, dot, namespace, pytree, row_sums, static
+from jaxent._arrays import HIGHEST, Array, dot, namespace, pytree, static, unfused
 from jaxent._blocks import all_blocks, sum_over_blocks
 from jaxent._checks import finite, numbers, require
 from jaxent.features.base import Entrywise, FeatureMap, Offsets, is_offset, shape_of_rows, strings
@@ -71,7 +71,7 @@ class Dense(FeatureMap):
     def deviations(self, shares: Array, probs: Array) -> jax.Array:
         """√(p̃(x) P) · (f − E f), flat over the rows: its Gram matrix is the covariance."""
         matrix = self.matrix.reshape(*probs.shape, self.size)
-        means = row_sums(probs[..., None] * matrix)
+        means = unfused((probs[..., None] * matrix).sum(1, keepdims=True))
         root = jnp.sqrt(shares[:, None] * probs)
         return (root[..., None] * (matrix - means)).reshape(-1, self.size)
 
@@ -116,9 +116,9 @@ def dense(values: Any, *, n_outcomes: int | None = None, names: Any = None) -> D
     array = numbers(values, "features")
     array = array[:, None] if array.ndim == 1 else array
     if array.ndim not in (2, 3):
-        raise ValueError(f"features must have shape [n, k] or [N, Y, k], but have {array.shape}.")
+        raise ValueError(f"features must have shape [n, k] or [N, Y, k], not {array.shape}.")
     if array.size == 0:
-        raise ValueError(f"features are empty: they have shape {array.shape}.")
+        raise ValueError(f"features must not be empty; the shape is {array.shape}.")
     names = getattr(values, "columns", None) if names is None else names
     rows = array.shape[:-1] if n_outcomes is None else shape_of_rows(array[..., 0].size, n_outcomes)
     return Dense(array.reshape(-1, array.shape[-1]), rows, strings(names, array.shape[-1]))
@@ -148,7 +148,8 @@ def _offsets(values: Array, mask: Array | None, anchor: bool) -> Array:
         sample = xp.where(shown[..., None], sample, row_sample(first)[:, None])
     sample = sample.astype(wide, copy=False)
     columns = is_offset(sample.min(1), sample.max(1))
-    return nothing if xp is np and not columns.any() else xp.where(columns, first.astype(wide), 0)
+    first = first if xp is np and values.dtype == np.int64 else first.astype(wide)  # stay exact
+    return nothing if xp is np and not columns.any() else xp.where(columns, first, 0)
 
 
 def _copy_on_host(given: Array, mask: Array | None, dtype: np.dtype, anchor: bool) -> tuple:

@@ -121,7 +121,26 @@ class Sparse(FeatureMap):
     def entrywise(self, function: Entrywise) -> Self:
         return self._with_values(lambda values, _: function(values))
 
+    def _refuse_context_offsets(self, dtype: np.dtype) -> None:
+        """Sparse storage cannot take an offset from each context, so the precision must hold it."""
+        columns, values = self.by_row.columns, self.by_row.values
+        counts = np.bincount(columns[values != 0], minlength=self.size)
+        pieces = np.broadcast_to(np.asarray(self.by_row.owners), values.shape)
+        for column in np.flatnonzero(counts == math.prod(self.rows)):
+            entries, here = np.zeros(math.prod(self.rows)), (columns == column) & (values != 0)
+            entries[pieces[here]] = values[here]
+            entries = entries.reshape(self.rows)
+            spread, size = entries.std(1).mean(), np.abs(entries - self.offsets[column]).mean()
+            if 0 < spread < size * np.finfo(dtype).eps ** 0.5:
+                raise ValueError(
+                    f"features column {column} differs far more between contexts than within them, "
+                    f"which {dtype} cannot resolve. Subtract each context's mean, store the column "
+                    "densely with features.concatenate, or turn on jax_enable_x64."
+                )
+
     def prepared(self, dtype: np.dtype, mask: Array | None, anchor: bool) -> tuple[Self, Offsets]:
+        if len(self.rows) == 2 and isinstance(self.by_column.values, np.ndarray):
+            self._refuse_context_offsets(dtype)
         offsets = self.offsets * anchor
         shift = not isinstance(offsets, np.ndarray) or offsets.any()
 
@@ -148,7 +167,7 @@ def sparse(matrix: Any, *, n_outcomes: int | None = None, names: Any = None) -> 
         raise ValueError("features must be a real, two-dimensional SciPy sparse matrix.")
     n, size = matrix.shape
     if n == 0 or size == 0:
-        raise ValueError(f"features are empty: they have shape {matrix.shape}.")
+        raise ValueError(f"features must not be empty; the shape is {matrix.shape}.")
     rows, names = shape_of_rows(n, n_outcomes), strings(names, size)
     by_column = matrix.astype(np.float32 if matrix.dtype == np.float32 else np.float64).tocsc()
     by_column.sum_duplicates()

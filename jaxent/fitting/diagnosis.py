@@ -147,6 +147,8 @@ def _infeasible(solution: Solution, problem: Problem) -> Diagnosis:
                 f"The constraints are infeasible: the mean of {names[j]} can only lie in "
                 f"[{reach[0]:{digits}}, {reach[1]:{digits}}], but must be {wanted(j)}."
             )
+            if reach == (0, 1) and lower[j] >= 2:
+                message += " Targets are means: divide totals by the size of the population."
             return Diagnosis(message, (j,), reach)
 
     def conflicts(kept: list[int]) -> bool:

@@ -40,11 +40,11 @@ def _default_tol(problem: Standard) -> Array:
         return 1e-5
     if problem.shape[0] * problem.shape[1] + problem.features.size <= 30_000:
         return 1e-10
-    # A large penalised fit stops once its objective is right to about 1e-8.
+    # A large penalised fit stops once its objective is right to better than 1e-8.
     soft = problem.constraints.variance > 0
     if isinstance(problem.features, Crossed):
         soft = soft.reshape(problem.features.weight_shape)[: problem.features.inputs.size]
-    return jnp.where(soft.all(), 1e-5, 1e-10)
+    return jnp.where(soft.all(), 3e-5, 1e-10)
 
 
 def _is_valid(problem: Standard, weights: Array) -> jax.Array:
@@ -88,7 +88,7 @@ def fit(
         options.report,
     )
     arguments = jax.lax.stop_gradient((standard, Search(weights, jnp.int32(0), history), limits))
-    search = run(options.solver, *arguments)
+    search = run(options.solver, init is None, *arguments)
 
     invalid = ~_is_valid(arguments[0], arguments[1].weights) | (
         jnp.isnan(search.dual) & (search.steps == 0)

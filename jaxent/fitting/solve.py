@@ -52,7 +52,7 @@ def solve(
         problem: From `moment_problem`, `conditional_problem` or `classification_problem`.
         solver: `Newton()`, `GIS()`, `IIS()` or any optax optimiser.
         tol: The largest miss allowed in any moment, in its fitted standard deviations. By default
-            1e-10 in float64 and 1e-5 in float32, or 1e-5 in float64 if every weight but the
+            1e-10 in float64 and 1e-5 in float32, or 3e-5 in float64 if every weight but the
             intercept has an `l2` and the scores and weights number more than 30,000.
         max_steps: By default 2,000 for Newton, 20,000 for optax and 200,000 for iterative scaling.
         init: Weights to start from. By default zeros.

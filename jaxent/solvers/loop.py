@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxent._arrays import Array, dot, pytree, static
+from jaxent._arrays import Array, cast_floats, dot, pytree, static
 from jaxent.solvers.standard import Point, Standard
 
 
@@ -45,6 +45,7 @@ class Evidence:
         fading: The step only drains outcomes of their mass, as on the way to a face.
         finished: Further steps would change nothing that matters, if the residual is small.
         stuck: Further steps are pointless, whatever the residual.
+        unresolved: Ψ still rises along a direction too flat for the residual to show.
     """
 
     direction: Array
@@ -52,6 +53,7 @@ class Evidence:
     fading: Array = False
     finished: Array = True
     stuck: Array = False
+    unresolved: Array = False
 
 
 Step = Callable[[Point, Any], tuple[Point, Any, Evidence]]
@@ -73,6 +75,19 @@ class Method:
     def handover(self, start: Array, end: Point) -> Array:
         """Where the next method should start, after this one failed to settle."""
         return jnp.where(jnp.isfinite(end.residual), end.weights, start)
+
+
+@dataclasses.dataclass(frozen=True)
+class Confirm(Method):
+    """Takes no step: it judges in float64 what a float32 method found."""
+
+    budget: int | None = 0
+
+    def start(
+        self, problem: Standard, weights: Array, tol: Array
+    ) -> tuple[Point, Any, Evidence, Step]:
+        evidence = Evidence(weights)
+        return problem.evaluate(weights), None, evidence, lambda point, _: (point, None, evidence)
 
 
 @pytree
@@ -97,6 +112,11 @@ class Search:
     certificate: Array = None
 
     @property
+    def converged(self) -> jax.Array:
+        """At the precision that the last method worked in."""
+        return (self.status == Status.CONVERGED) | (self.status == _UNCONFIRMED)
+
+    @property
     def unsettled(self) -> jax.Array:
         return (self.status < 0) | (self.status >= Status.MAX_STEPS)
 
@@ -114,17 +134,13 @@ def iterate(method: Method, problem: Standard, search: Search, limits: Limits) -
     """Step from where `search` stands until there is a verdict."""
     if not method.narrow:
         return _iterate(method, problem, search, limits)
-    limits = dataclasses.replace(limits, tol=jnp.maximum(limits.tol, 1e-5))
-    end = _cast(_iterate(method, *_cast((problem, search, limits), jnp.float32)), jnp.float64)
-    # Only float64 gives verdicts. It need not take a step if it confirms a convergence.
+    limits = dataclasses.replace(limits, tol=jnp.maximum(limits.tol / 3, 1e-5))
+    end = cast_floats(
+        _iterate(method, *cast_floats((problem, search, limits), jnp.float32)), jnp.float64
+    )
+    # Only float64 gives verdicts.
     status = jnp.where(end.status == Status.CONVERGED, _UNCONFIRMED, jnp.int32(Status.STALLED))
     return dataclasses.replace(end, status=status)
-
-
-def _cast(tree: Any, dtype: type) -> Any:
-    return jax.tree.map(
-        lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree
-    )
 
 
 def _iterate(method: Method, problem: Standard, search: Search, limits: Limits) -> Search:
@@ -133,7 +149,7 @@ def _iterate(method: Method, problem: Standard, search: Search, limits: Limits) 
         last = jnp.minimum(last, search.steps + method.budget)
 
     def judge(point: Point, evidence: Evidence, steps: Array, history: History | None) -> Search:
-        met = point.residual <= limits.tol
+        met = (point.residual <= limits.tol) & jnp.logical_not(evidence.unresolved)
         over = evidence.stuck | (steps >= last)
         solved = met & (evidence.finished | (over & (method.budget is None)))
         status = jnp.int32(_RUNNING)
@@ -170,7 +186,7 @@ def _iterate(method: Method, problem: Standard, search: Search, limits: Limits) 
 
     point, memory, evidence, step = method.start(problem, search.weights, limits.tol)
     if search.status is not None:
-        evidence = dataclasses.replace(evidence, finished=search.status == _UNCONFIRMED)
+        evidence = dataclasses.replace(evidence, finished=search.converged)
     state = (point, memory, judge(point, evidence, search.steps, search.history))
     point, _, end = jax.lax.while_loop(lambda state: state[2].status == _RUNNING, advance, state)
     if method.budget is None:

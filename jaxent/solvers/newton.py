@@ -99,10 +99,21 @@ class Guarded(Method):
             damped = jnp.sum(ridge * direction * direction)
             damping = damped / jnp.maximum(damped + line.curvature, jnp.finfo(gap.dtype).tiny)
             room = linear.room(point.weights, direction, sign).min()
-            longest = jnp.where(damping < 0.5, room, 1)
+            # Nearly collinear features differ by more than rounding, where redundant ones do not.
+            distinct = line.curvature > (100 * problem.eps) ** 2 * dot(
+                point.variance * direction, direction
+            )
+            clear_slope = (
+                line.slope - 2 * line.rounding - dot(jnp.abs(direction), problem.offset_rounding)
+            )
+            unresolved = (
+                (damping > 0.5) & distinct & (clear_slope > 3e-3 * jnp.sqrt(line.curvature))
+            )
+            longest = jnp.where((damping < 0.5) | unresolved, room, 1)
             fading = (line.skew < -0.05) & (
                 line.rise < jnp.minimum(-line.skew, 1) * problem.eps**0.4
             )
+            fading &= line.softness < line.curvature * problem.eps**0.4  # a penalty holds it back
             drained = fading & (line.faded_mass <= line.least_mass)
             # Rounding is about to swamp the Newton step, so finish the draining in one go.
             to_limit = jnp.log(line.faded_mass / problem.eps**1.6) / -line.skew
@@ -122,7 +133,9 @@ class Guarded(Method):
             )
             # A step that mends the errors of a long draining step looks unskewed too.
             unskewed = (jnp.abs(line.skew) < 0.05) & (memory.skew > -0.5)
-            refilling = (line.skew > 1) & (line.slope > 16 * line.rounding)
+            refilling = ((line.skew > 1) | (line.curvature > problem.eps**0.5)) & (
+                line.slope > 16 * line.rounding
+            )
             on_face = drained | (memory.on_face & ~refilling)
             memory = _Memory(
                 # Starting high keeps rounding errors out of the weights of redundant features.
@@ -150,6 +163,7 @@ class Guarded(Method):
                 refuted=step_refutes | weights_refute,
                 fading=fading | on_face,
                 finished=interior | on_face,
+                unresolved=unresolved & ~on_face,
                 stuck=memory.idle_steps >= 6,
             )
             return after, memory, evidence
@@ -309,7 +323,10 @@ class _Line:
         cap = jnp.minimum(cap, jnp.where(self.skew < 0, -8 / self.skew, jnp.inf))
         # Draining past rounding level would wipe out the evidence of a face.
         visible = jnp.log(self.faded_mass / self.least_mass) / -self.skew
-        longest = jnp.minimum(longest, jnp.where(self.skew < -0.05, jnp.maximum(visible, 1), 4))
+        longest = jnp.minimum(
+            longest,
+            jnp.where(self.skew < -0.05, jnp.maximum(visible, 1), 4 * self.slope / self.curvature),
+        )
         longest = jnp.minimum(longest, cap)
 
         def attempt(state: tuple) -> tuple:

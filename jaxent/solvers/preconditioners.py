@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxent._arrays import Array, dot
+from jaxent._arrays import Array, dot, row_sums
 from jaxent.features.base import bernoulli_variances
 from jaxent.features.crossed import Crossed
 from jaxent.features.dense import Dense, row_sample
@@ -62,7 +62,7 @@ def _per_input(problem: Standard, features: Crossed) -> Preconditioner:
             def apply(residual: Array) -> jax.Array:
                 r = residual.reshape(shape)
                 r = r - centre * r[-1]
-                z = r * inverse + share * coupling * (share * r).sum(1, keepdims=True)
+                z = r * inverse + share * coupling * row_sums(share * r)
                 return z.at[-1].add(-(centre * z).sum(0)).ravel()
 
             return apply
@@ -75,7 +75,7 @@ def _per_input(problem: Standard, features: Crossed) -> Preconditioner:
 def _kronecker(problem: Standard, features: Crossed, inputs: Dense) -> Preconditioner:
     """The second moments of the inputs, times the mean covariance of the class indicators."""
     rows, classes = features.weight_shape
-    dtype, count = problem.shares.dtype, max(4096, 16 * rows)
+    count = max(4096, 16 * rows)
     sample = Dense(row_sample(inputs.values, count), inputs.rows, scale=inputs.scale).matrix
     if features.unit is not None:
         sample = jnp.pad(sample, ((0, 0), (0, 1)), constant_values=1)
@@ -90,8 +90,10 @@ def _kronecker(problem: Standard, features: Crossed, inputs: Dense) -> Precondit
     penalty = problem.constraints.variance.reshape(rows, classes).mean(1) / typical
     floor = 4 * rows**0.5 * problem.eps
     penalty += jnp.where(squares > 0, floor * jnp.diagonal(gram), 1)
-    factor = jnp.linalg.cholesky(gram + jnp.diag(penalty))
-    whiten = jax.scipy.linalg.solve_triangular(factor, jnp.eye(rows, dtype=dtype), lower=True)
+    # A Cholesky factor would do, but inverting it wakes BLAS threads that then slow XLA's own.
+    root = jnp.sqrt(jnp.diagonal(gram) + penalty)
+    values, vectors = jnp.linalg.eigh((gram + jnp.diag(penalty)) / root / root[:, None])
+    whiten = (vectors / jnp.sqrt(jnp.maximum(values, floor))).T / root
     penalised, rotation = jnp.linalg.eigh(dot(whiten * penalty, whiten.T))
     basis, penalised = dot(whiten.T, rotation), penalised.clip(floor, 1)[:, None]
 

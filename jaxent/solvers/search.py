@@ -9,11 +9,12 @@ import jax.numpy as jnp
 
 from jaxent.features.dense import Dense
 from jaxent.solvers.first_order import Optax
-from jaxent.solvers.loop import Limits, Method, Search, iterate
+from jaxent.solvers.loop import Confirm, Limits, Method, Search, iterate
 from jaxent.solvers.newton import MAX_HESSIAN, Guarded, Newton, SinglePrecisionCG, prefers_matrix
 from jaxent.solvers.plain import MEMBERS, Plain, fits_table
 from jaxent.solvers.scaling import GIS, IIS, Scaling
 from jaxent.solvers.standard import Standard
+from jaxent.solvers.warm_start import from_sample
 
 Arguments = tuple[Standard, Search, Limits]
 
@@ -28,7 +29,7 @@ def _methods(
         return [Optax(solver)]
     if solver.hessian == "cg" or (solver.hessian == "auto" and not prefers_matrix(problem)):
         halves = problem.shares.dtype == jnp.float64 and problem.features.work > 2**16
-        return [SinglePrecisionCG()] * halves + [Guarded("cg")]
+        return [SinglePrecisionCG(), Confirm()] * halves + [Guarded("cg")]
     if problem.features.size > MAX_HESSIAN:
         raise ValueError(
             f"A Hessian for {problem.features.size} weights is too large (the limit is "
@@ -42,12 +43,14 @@ def _methods(
     ]
 
 
-def run(solver: Any, problem: Standard, search: Search, limits: Limits) -> Search:
+def run(solver: Any, cold: bool, problem: Standard, search: Search, limits: Limits) -> Search:
     """Search for the maximum. Under `vmap` this sees the whole sweep, and takes it in chunks."""
 
     @jax.custom_batching.custom_vmap
     def one(problem: Standard, search: Search, limits: Limits) -> Search:
         first, *rest = _methods(solver, problem, search, swept=False, shared=False)
+        if cold and rest and search.history is None:
+            search = from_sample(first, problem, search)
         search = iterate(first, problem, search, limits)
         for method in rest:
             search = jax.lax.cond(
