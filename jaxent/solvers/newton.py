@@ -85,11 +85,13 @@ class Guarded(Method):
         )
 
         def step(point: Point, memory: _Memory) -> tuple[Point, _Memory, Evidence]:
-            # A constant feature that meets its target to rounding has nothing to ask.
+            # A target that is met to rounding has nothing to ask if its feature cannot move.
             constant = (point.variance <= (4 * point.noise) ** 2) & (
                 problem.constraints.variance == 0
             )
-            gap = jnp.where(constant & (jnp.abs(point.gap) <= point.allowance), 0, point.gap)
+            gap = jnp.where(
+                (constant | memory.on_face) & (jnp.abs(point.gap) <= point.allowance), 0, point.gap
+            )
             ridge = memory.ridge * point.variance + point.least_curvature + (problem.eps * gap) ** 2
             direction = solve(point, gap, ridge)
             broken = ~jnp.isfinite(direction).all()
@@ -114,9 +116,12 @@ class Guarded(Method):
                 line.rise < jnp.minimum(-line.skew, 1) * problem.eps**0.4
             )
             fading &= line.softness < line.curvature * problem.eps**0.4  # a penalty holds it back
-            drained = fading & (line.faded_mass <= line.least_mass)
+            # The far tails of a density fade too, but only while likelier outcomes rise.
+            level = line.rise <= 30 * (line.slope + line.rounding)
+            level |= (line.faded_mass <= problem.eps**1.55) & (line.skew > -3)
+            drained = fading & level & (line.faded_mass <= line.least_mass)
             # Rounding is about to swamp the Newton step, so finish the draining in one go.
-            to_limit = jnp.log(line.faded_mass / problem.eps**1.6) / -line.skew
+            to_limit = jnp.log(line.faded_mass / problem.eps**1.65) / -line.skew
             length = jnp.where(
                 drained, jnp.minimum(jnp.maximum(to_limit, 1), room), line.search(longest)
             )
@@ -126,10 +131,7 @@ class Guarded(Method):
             progress = (
                 (line.curvature < 0.8 * memory.least_curvature)
                 | (after.residual < 0.8 * memory.least_residual)
-                | (
-                    (length**2 * line.curvature > 100 * problem.eps)
-                    & (after.dual > memory.best_dual)
-                )
+                | ((length * clear_slope > 100 * problem.eps) & (after.dual > memory.best_dual))
             )
             # A step that mends the errors of a long draining step looks unskewed too.
             unskewed = (jnp.abs(line.skew) < 0.05) & (memory.skew > -0.5)
@@ -301,7 +303,7 @@ class _Line:
     def least_mass(self) -> jax.Array:
         """The least faded mass that still stands clear of rounding."""
         eps = jnp.finfo(self.slope.dtype).eps
-        return jnp.maximum(4 * eps**-0.14 * self.rounding / jnp.abs(self.skew), eps**1.4)
+        return jnp.maximum(4 * eps**-0.14 * self.rounding / jnp.abs(self.skew), eps**1.55)
 
     def gain(self, length: Array) -> jax.Array:
         """Ψ(w + t·d) − Ψ(w), from terms that do not cancel."""
