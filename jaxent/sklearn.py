@@ -83,7 +83,9 @@ class MaxEntClassifier(ClassifierMixin, BaseEstimator):
             raise ValueError(f"C must be positive, but is {self.C!r}.")
         if not (isinstance(self.l1_ratio, Real) and 0 <= self.l1_ratio <= 1):
             raise ValueError(f"l1_ratio must lie between 0 and 1, but is {self.l1_ratio!r}.")
-        X, y = validate_data(self, X, y, accept_sparse="csr", dtype=[np.float64, np.float32])
+        X, y = validate_data(
+            self, X, y, accept_sparse="csr", dtype=[np.float64, np.float32], ensure_all_finite=False
+        )
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
         weights = non_negative(

@@ -15,7 +15,7 @@ OUTCOMES, FEATURES = 16, 5
 
 
 def random_problem(rng, bounded):
-    """Interior, on a face or infeasible. Every number is a short binary fraction, so a face is exact."""
+    """Interior, on a face or infeasible. Short binary fractions make a face exact."""
     features = (
         rng.integers(*[(0, 2), (-3, 4), (-40, 41)][rng.integers(3)], (OUTCOMES, FEATURES)) / 1.0
     )

@@ -1,4 +1,4 @@
-"""Damped Newton's method, and what its steps reveal about faces and infeasibility."""
+"""Damped Newton's method."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,9 +7,10 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from jaxent._arrays import Array, dot, pytree, row_sums
+from jaxent._arrays import Array, pytree
 from jaxent.features.dense import Dense
 from jaxent.solvers import linear
+from jaxent.solvers.line import Line
 from jaxent.solvers.loop import Evidence, Method, Step, refutes
 from jaxent.solvers.preconditioners import preconditioner
 from jaxent.solvers.standard import Point, Standard
@@ -60,6 +61,8 @@ def direct_direction(problem: Standard, point: Point, gap: Array, hessian: Array
 
 @pytree
 class _Memory:
+    """What the guarded step carries along, to notice a stall or a face."""
+
     ridge: Array
     least_curvature: Array
     least_residual: Array
@@ -68,6 +71,40 @@ class _Memory:
     skew: Array
     on_face: Array
     recession: Array  # the direction in which the weights diverge, once on a face
+
+    @classmethod
+    def at(cls, point: Point, ridge: float) -> "_Memory":
+        first, infinity, zero = (jnp.full_like(point.dual, x) for x in (ridge, jnp.inf, 0))
+        idle, on_face = jnp.int32(0), jnp.array(False)
+        return cls(first, infinity, infinity, idle, point.dual, zero, on_face, point.weights)
+
+    def after(
+        self,
+        line: Line,
+        direction: Array,
+        length: Array,
+        point: Point,
+        broken: Array,
+        least_ridge: float,
+    ) -> "_Memory":
+        """After a step to `point`. It is `broken` if the ridge was too small to factor with."""
+        progress = ~broken & (
+            (line.curvature < 0.8 * self.least_curvature)
+            | (point.residual < 0.8 * self.least_residual)
+            | ((length * line.clear_slope > 100 * line.eps) & (point.dual > self.best_dual))
+        )
+        on_face = line.reaches_face | (self.on_face & ~line.leaves_face)
+        curvature = jnp.where(broken, jnp.inf, line.curvature)
+        return _Memory(
+            ridge=jnp.where(broken, self.ridge * 64, jnp.maximum(self.ridge / 8, least_ridge)),
+            least_curvature=jnp.minimum(self.least_curvature, curvature),
+            least_residual=jnp.minimum(self.least_residual, point.residual),
+            idle_steps=jnp.where(progress, 0, self.idle_steps + 1),
+            best_dual=jnp.maximum(self.best_dual, point.dual),
+            skew=line.skew,
+            on_face=on_face,
+            recession=jnp.where(self.on_face & on_face, self.recession, direction),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +116,7 @@ class Guarded(Method):
     def start(
         self, problem: Standard, weights: Array, tol: Array
     ) -> tuple[Point, Any, Evidence, Step]:
+        constraints = problem.constraints
         least_ridge = problem.eps * (1 if self.hessian == "cg" else 2 + problem.features.size**0.5)
         solve = (
             _by_cg(problem, tol, self.narrow) if self.hessian == "cg" else self._by_matrix(problem)
@@ -86,103 +124,42 @@ class Guarded(Method):
 
         def step(point: Point, memory: _Memory) -> tuple[Point, _Memory, Evidence]:
             # A target that is met to rounding has nothing to ask if its feature cannot move.
-            constant = (point.variance <= (4 * point.noise) ** 2) & (
-                problem.constraints.variance == 0
-            )
-            gap = jnp.where(
-                (constant | memory.on_face) & (jnp.abs(point.gap) <= point.allowance), 0, point.gap
-            )
+            constant = (point.variance <= (4 * point.noise) ** 2) & (constraints.variance == 0)
+            content = (constant | memory.on_face) & (jnp.abs(point.gap) <= point.allowance)
+            gap = jnp.where(content, 0, point.gap)
             ridge = memory.ridge * point.variance + point.least_curvature + (problem.eps * gap) ** 2
             direction = solve(point, gap, ridge)
             broken = ~jnp.isfinite(direction).all()
             direction = jnp.where(broken, 0, direction)
-            line = _Line.along(problem, point, gap, direction)
-            sign = linear.orthant(point.weights, gap, problem.constraints.has_kink)
-            damped = jnp.sum(ridge * direction * direction)
-            damping = damped / jnp.maximum(damped + line.curvature, jnp.finfo(gap.dtype).tiny)
+
+            line = Line.along(problem, point, gap, ridge, direction)
+            sign = linear.orthant(point.weights, gap, constraints.has_kink)
             room = linear.room(point.weights, direction, sign).min()
-            # Nearly collinear features differ by more than rounding, where redundant ones do not.
-            distinct = line.curvature > (100 * problem.eps) ** 2 * dot(
-                point.variance * direction, direction
-            )
-            clear_slope = (
-                line.slope - 2 * line.rounding - dot(jnp.abs(direction), problem.offset_rounding)
-            )
-            unresolved = (
-                (damping > 0.5) & distinct & (clear_slope > 3e-3 * jnp.sqrt(line.curvature))
-            )
-            longest = jnp.where((damping < 0.5) | unresolved, room, 1)
-            fading = (line.skew < -0.05) & (
-                line.rise < jnp.minimum(-line.skew, 1) * problem.eps**0.4
-            )
-            fading &= line.softness < line.curvature * problem.eps**0.4  # a penalty holds it back
-            # The far tails of a density fade too, but only while likelier outcomes rise.
-            level = line.rise <= 30 * (line.slope + line.rounding)
-            level |= (line.faded_mass <= problem.eps**1.55) & (line.skew > -3)
-            drained = fading & level & (line.faded_mass <= line.least_mass)
-            # Rounding is about to swamp the Newton step, so finish the draining in one go.
-            to_limit = jnp.log(line.faded_mass / problem.eps**1.65) / -line.skew
-            length = jnp.where(
-                drained, jnp.minimum(jnp.maximum(to_limit, 1), room), line.search(longest)
-            )
+            length = line.search(jnp.where((line.damping < 0.5) | line.unresolved, room, 1))
+            length = jnp.where(line.reaches_face, jnp.minimum(line.length_to_limit, room), length)
             moved = point.weights + length * direction
             after = problem.evaluate(jnp.where(moved * sign < 0, 0, moved))
 
-            progress = (
-                (line.curvature < 0.8 * memory.least_curvature)
-                | (after.residual < 0.8 * memory.least_residual)
-                | ((length * clear_slope > 100 * problem.eps) & (after.dual > memory.best_dual))
-            )
             # A step that mends the errors of a long draining step looks unskewed too.
             unskewed = (jnp.abs(line.skew) < 0.05) & (memory.skew > -0.5)
-            refilling = ((line.skew > 1) | (line.curvature > problem.eps**0.5)) & (
-                line.slope > 16 * line.rounding
-            )
-            on_face = drained | (memory.on_face & ~refilling)
-            memory = _Memory(
-                # Starting high keeps rounding errors out of the weights of redundant features.
-                ridge=jnp.where(
-                    broken, memory.ridge * 64, jnp.maximum(memory.ridge / 8, least_ridge)
-                ),
-                least_curvature=jnp.minimum(
-                    memory.least_curvature, jnp.where(broken, jnp.inf, line.curvature)
-                ),
-                least_residual=jnp.minimum(memory.least_residual, after.residual),
-                idle_steps=jnp.where(progress & ~broken, 0, memory.idle_steps + 1),
-                best_dual=jnp.maximum(memory.best_dual, after.dual),
-                skew=line.skew,
-                on_face=on_face,
-                recession=jnp.where(memory.on_face & on_face, memory.recession, direction),
-            )
-            error = jnp.sqrt(line.curvature) * (jnp.abs(line.skew) + damping + jnp.abs(1 - length))
-            interior = unskewed & (error <= 10 * tol) & ~broken
+            error = line.curvature**0.5 * (jnp.abs(line.skew) + line.damping + jnp.abs(1 - length))
+            memory = memory.after(line, direction, length, after, broken, least_ridge)
             by_step, step_refutes = refutes(problem, point, direction, tol)
             by_weights, weights_refute = refutes(problem, point, point.weights, tol)
+            certificate = jnp.where(weights_refute, by_weights, memory.recession)
             evidence = Evidence(
-                jnp.where(
-                    step_refutes, by_step, jnp.where(weights_refute, by_weights, memory.recession)
-                ),
+                jnp.where(step_refutes, by_step, certificate),
                 refuted=step_refutes | weights_refute,
-                fading=fading | on_face,
-                finished=interior | on_face,
-                unresolved=unresolved & ~on_face,
+                fading=line.fading | memory.on_face,
+                finished=(unskewed & (error <= 10 * tol) & ~broken) | memory.on_face,
+                unresolved=line.unresolved & ~memory.on_face,
                 stuck=memory.idle_steps >= 6,
             )
             return after, memory, evidence
 
         point = problem.evaluate(weights)
-        first_ridge = least_ridge if self.hessian == "cg" else problem.eps**0.5
-        infinity = jnp.full_like(point.dual, jnp.inf)
-        memory = _Memory(
-            jnp.full_like(point.dual, first_ridge),
-            infinity,
-            infinity,
-            jnp.int32(0),
-            point.dual,
-            jnp.zeros_like(infinity),
-            jnp.array(False),
-            weights,
-        )
+        # Starting high keeps rounding errors out of the weights of redundant features.
+        memory = _Memory.at(point, least_ridge if self.hessian == "cg" else problem.eps**0.5)
         return point, memory, Evidence(jnp.zeros_like(weights), finished=False), step
 
     def _by_matrix(self, problem: Standard) -> Callable[[Point, Array, Array], jax.Array]:
@@ -195,9 +172,8 @@ class Guarded(Method):
             with jax.default_matmul_precision("highest"):
                 hessian = -jax.hessian(problem.dual)(point.weights)
                 gradient = jax.grad(problem.dual)(point.weights)
-            gap = jnp.where(
-                (point.weights == 0) | (gap == 0), gap, gradient
-            )  # Ψ may have a kink at 0
+            # Ψ may have a kink where a weight is zero.
+            gap = jnp.where((point.weights == 0) | (gap == 0), gap, gradient)
             return direct_direction(problem, point, gap, hessian + jnp.diag(ridge))
 
         return solve
@@ -245,102 +221,3 @@ def _by_cg(
         )
 
     return solve
-
-
-@pytree
-class _Line:
-    """The dual along a direction d, in terms of the change s that d makes to the centred scores.
-
-    Attributes:
-        curvature: E[s²] + Σ v·d².
-        skew: E[s³] over the curvature. It tends to zero at an interior optimum, and stays near
-            −1 on the way to a face, where each step drains the same outcomes.
-        rise: Σ p̃(x)·max s, which tends to zero on the way to a face.
-        rounding: The rounding error of `slope`.
-    """
-
-    shares: Array
-    log_probs: Array
-    probs: Array
-    change: Array
-    slope: Array
-    softness: Array
-    curvature: Array
-    skew: Array
-    rise: Array
-    rounding: Array
-
-    @classmethod
-    def along(cls, problem: Standard, point: Point, gap: Array, direction: Array) -> "_Line":
-        log_probs, probs = point.log_probs, point.probs
-        change = problem.centred_scores(probs, direction)
-        change = jnp.where((log_probs == -jnp.inf) | (problem.shares[:, None] == 0), 0, change)
-        squares = problem.shares[:, None] * probs * change * change
-        softness = jnp.sum(problem.constraints.variance * direction * direction)
-        curvature = squares.sum() + softness
-        skew = jnp.sum(squares / jnp.where(curvature > 0, curvature, 1) * change)
-        rise = jnp.sum(problem.shares * change.max(1))
-        slope, rounding = dot(direction, gap), dot(jnp.abs(direction), point.noise)
-        return cls(
-            problem.shares,
-            log_probs,
-            probs,
-            change,
-            slope,
-            softness,
-            curvature,
-            skew,
-            rise,
-            rounding,
-        )
-
-    @property
-    def faded_mass(self) -> jax.Array:
-        """The probability of the outcomes that are being drained."""
-        return self.curvature / self.skew**2
-
-    @property
-    def least_mass(self) -> jax.Array:
-        """The least faded mass that still stands clear of rounding."""
-        eps = jnp.finfo(self.slope.dtype).eps
-        return jnp.maximum(4 * eps**-0.14 * self.rounding / jnp.abs(self.skew), eps**1.55)
-
-    def gain(self, length: Array) -> jax.Array:
-        """Ψ(w + t·d) − Ψ(w), from terms that do not cancel."""
-        x = length * self.change
-        series = self.probs * x * x * (1 / 2 + x * (1 / 6 + x / 24))
-        excess = jnp.where(
-            jnp.abs(x) < 0.03, series, jnp.exp(self.log_probs + x) - self.probs * (1 + x)
-        )
-        loss = jnp.sum(self.shares * jnp.log1p(row_sums(excess)[:, 0]))
-        return length * (self.slope - length * self.softness / 2) - loss
-
-    def search(self, longest: Array) -> jax.Array:
-        """Halve the step until it pays. If the full step pays better than forecast, double it."""
-        # An outcome may rise until it cancels the slope, or by 8, but not until it swamps the rest.
-        log_mass = self.log_probs + jnp.log(self.shares)[:, None]
-        cancelling = jnp.log(self.slope / self.change) - log_mass
-        headroom = jnp.minimum(jnp.maximum(cancelling, 8), 2 - log_mass) / self.change
-        cap = jnp.where(self.change > 0, headroom, jnp.inf).min()
-        cap = jnp.minimum(cap, jnp.where(self.skew < 0, -8 / self.skew, jnp.inf))
-        # Draining past rounding level would wipe out the evidence of a face.
-        visible = jnp.log(self.faded_mass / self.least_mass) / -self.skew
-        longest = jnp.minimum(
-            longest,
-            jnp.where(self.skew < -0.05, jnp.maximum(visible, 1), 4 * self.slope / self.curvature),
-        )
-        longest = jnp.minimum(longest, cap)
-
-        def attempt(state: tuple) -> tuple:
-            length, best, best_gain, tries, _ = state
-            gain = self.gain(length)
-            better = (gain > best_gain) & (gain > 0.01 * jnp.minimum(length, 1) * self.slope)
-            longer = better & (length < longest) & (tries >= 0) & (gain > 0.57 * self.slope)
-            shorter = ~better & (best == 0) & (tries > -40)
-            following = jnp.where(longer, jnp.minimum(2 * length, longest), length / 2)
-            best, best_gain = jnp.where(better, length, best), jnp.where(better, gain, best_gain)
-            return following, best, best_gain, tries - shorter, longer | shorter
-
-        zero = jnp.zeros_like(self.slope)
-        state = (jnp.minimum(longest, 1), zero, zero, jnp.int32(0), self.slope > 0)
-        return jax.lax.while_loop(lambda state: state[4], attempt, state)[1]

@@ -1,5 +1,6 @@
 """Cheap approximate inverses of the covariance, for conjugate gradients."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -21,7 +22,8 @@ def preconditioner(problem: Standard) -> Preconditioner:
     if not isinstance(features, Crossed):
         return _diagonal
     inputs = features.inputs
-    if isinstance(inputs, Dense) and inputs.size <= min(1024, inputs.rows[0]):
+    # Its set-up is cubic in the inputs, which only pays when there are many scores.
+    if isinstance(inputs, Dense) and inputs.size**2 <= min(8 * math.prod(features.rows), 2**20):
         return _kronecker(problem, features, inputs)
     return _per_input(problem, features)
 

@@ -102,6 +102,8 @@ def _levels(sums: Array, capacity: int) -> tuple[jax.Array, jax.Array, jax.Array
         (jnp.where(sums > 0, sums, largest).min() / largest) ** (1 / capacity), 0.99
     )
 
+    ratio = jnp.where((largest <= capacity) & (sums % 1 == 0).all(), 1, ratio)  # all fit exactly
+
     def descend(level: Array, _: None) -> tuple[jax.Array, jax.Array]:
         return jnp.where(sums < level * ratio, sums, 0).max(), level
 
