@@ -130,3 +130,16 @@ def test_success_means_that_the_moments_are_right(family, dtype):
     assert np.all(np.abs(achieved - targets)[solved] <= allowed[solved])
     assert not np.any(statuses == Status.INFEASIBLE)
     assert solved.mean() >= (1 if dtype == np.float64 else 0.5)
+
+
+@pytest.mark.parametrize("case", ["overlapping", "separable", "absent", "absent with l2", "hidden"])
+def test_faces_are_found_without_a_hessian(case):
+    rng = np.random.default_rng(0)
+    X, weights = rng.normal(size=(6000, 30)), rng.normal(size=(30, 4))
+    y = np.argmax(0.3 * X @ weights + rng.gumbel(size=(6000, 4)) * (case != "separable"), 1)
+    if case == "hidden":  # class 2 never occurs where this column is zero
+        X[:, 0] = (rng.random(6000) > 0.05) | (y == 2)
+    y = y % 3 if case.startswith("absent") else y
+    problem = jaxent.classification_problem(X, y, n_classes=4, l2=1e-3 * ("l2" in case))
+    expected = Status.CONVERGED if case == "overlapping" else Status.BOUNDARY
+    assert jaxent.solve(problem, throw=False).status == expected

@@ -34,6 +34,7 @@ class Line:
     softness: Array
     curvature: Array
     length_squared: Array
+    moves_hard_weights: Array
     damping: Array
     skew: Array
     rise: Array
@@ -58,6 +59,7 @@ class Line:
             softness=softness,
             curvature=curvature,
             length_squared=dot(point.variance * d, d),
+            moves_hard_weights=((problem.constraints.variance == 0) & (d != 0)).any(),
             damping=damped / jnp.maximum(damped + curvature, jnp.finfo(gap.dtype).tiny),
             skew=jnp.sum(squares / jnp.where(curvature > 0, curvature, 1) * change),
             rise=jnp.sum(problem.shares * change.max(1)),
@@ -81,7 +83,7 @@ class Line:
         """Whether the step drains some outcomes, raises none, and meets no penalty."""
         small = self.eps**0.4
         one_sided = (self.skew < -0.05) & (self.rise < jnp.minimum(-self.skew, 1) * small)
-        return one_sided & (self.softness < self.curvature * small)
+        return one_sided & self.moves_hard_weights & (self.softness < self.curvature / 100)
 
     @property
     def reaches_face(self) -> jax.Array:

@@ -140,7 +140,9 @@ def iterate(method: Method, problem: Standard, search: Search, limits: Limits) -
     )
     # Only float64 gives verdicts.
     status = jnp.where(end.status == Status.CONVERGED, _UNCONFIRMED, jnp.int32(Status.STALLED))
-    return dataclasses.replace(end, status=status)
+    # Past the last step towards a face, float64 could no longer see it.
+    weights = jnp.where(end.status == Status.BOUNDARY, search.weights, end.weights)
+    return dataclasses.replace(end, status=status, weights=weights)
 
 
 def _iterate(method: Method, problem: Standard, search: Search, limits: Limits) -> Search:

@@ -198,8 +198,10 @@ def _by_cg(
         added = problem.constraints.variance + ridge
         added = jnp.where(added + point.variance > 0, added, 1)
         restricted = approximate(point.probs, point.variance, added)
-        # Solve more exactly as the optimum nears, but no more so than the tolerance needs.
-        accuracy = jnp.maximum(point.residual**0.5, 0.3 * tol / point.residual).clip(1e-3, 0.4)
+        # Solve more exactly as the optimum nears. A shortcut needs only to reach the tolerance; a
+        # step that gives a verdict must also find the flat direction that a face would leave.
+        enough = 0.3 * tol / point.residual if shortcut else 0
+        accuracy = jnp.maximum(point.residual**0.5, enough).clip(1e-3, 0.4)
 
         def product(vector: Array) -> jax.Array:
             return problem.covariance_product(point.probs, vector, not shortcut) + added * vector
