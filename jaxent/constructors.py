@@ -158,7 +158,7 @@ def classification_problem(
     >>> problem = jaxent.classification_problem([[0], [1], [2], [3]], list("abab"), l2=0.1)
     >>> weights = jaxent.solve(problem).weights
     >>> print(jaxent.probs(weights, jaxent.classification_problem([[4]], n_classes=2)).round(2))
-    [[0.14 0.86]]
+    [[0.13 0.87]]
     """
     observed, classes = _classes(y, n_classes)
     if reference_class is not None and reference_class not in classes:

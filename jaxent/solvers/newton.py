@@ -7,7 +7,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from jaxent._arrays import Array, pytree
+from jaxent._arrays import Array, dot, pytree
 from jaxent.features.dense import Dense
 from jaxent.solvers import linear
 from jaxent.solvers.line import Line
@@ -57,6 +57,20 @@ def direct_direction(problem: Standard, point: Point, gap: Array, hessian: Array
         problem.constraints.has_kink,
         rounds=min(len(gap) + 1, 50),
     )
+
+
+def _tails_hide_miss(problem: Standard, point: Point, tol: Array) -> Array:
+    """Whether a moment is missed by much of its mean absolute deviation.
+
+    Far outcomes of almost no mass can inflate a variance until, at float32's tolerance, a gross
+    miss looks small beside it.
+    """
+    features = problem.features
+    if not isinstance(features, Dense) or problem.shape[0] > 1 or problem.eps < 1e-10:
+        return False
+    typical = dot(point.probs[0], jnp.abs(features.matrix - (problem.origin - point.shortfall)))
+    allowed = jnp.maximum(1e-3, 100 * tol) * (typical + jnp.sqrt(problem.constraints.variance))
+    return (jnp.abs(point.gap) > allowed + point.noise + problem.offset_rounding).any()
 
 
 @pytree
@@ -152,7 +166,8 @@ class Guarded(Method):
                 refuted=step_refutes | weights_refute,
                 fading=line.fading | memory.on_face,
                 finished=(unskewed & (error <= 10 * tol) & ~broken) | memory.on_face,
-                unresolved=line.unresolved & ~memory.on_face,
+                unresolved=(line.unresolved | _tails_hide_miss(problem, after, tol))
+                & ~memory.on_face,
                 stuck=memory.idle_steps >= 6,
             )
             return after, memory, evidence

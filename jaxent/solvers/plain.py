@@ -135,7 +135,8 @@ class Plain(Method):
     shared_features: bool = False
 
     def handover(self, start: Array, end: Point) -> Array:
-        return jnp.where(end.residual < 1e-2, end.weights, start)
+        # In float32 these steps can come so close to a face that it no longer shows.
+        return jnp.where((end.residual < 1e-2) & (start.dtype == jnp.float64), end.weights, start)
 
     def start(
         self, problem: Standard, weights: Array, tol: Array
@@ -175,6 +176,8 @@ class Plain(Method):
             rose = (after.dual > point.dual - rounding) & jnp.isfinite(new_slope)
             # On the way to a face the slope falls by a factor of e in each step, not faster.
             finished = rose & (new_slope <= 100 * tol**2) & (new_slope <= slope / 100)
+            # A variance that has all but vanished may be a face that the ridge hides.
+            finished &= (after.variance >= 1e-3 * first_variance).all()
             kept = jax.tree.map(
                 lambda new, old: jnp.where(rose, new, old),
                 (after, new, new_direction, new_slope, jnp.ones_like(caution)),
@@ -190,6 +193,7 @@ class Plain(Method):
         )
         seen = survey(weights, estimate, True)
         point, direction, slope = assess(weights, seen)
+        first_variance = point.variance
         evidence = Evidence(direction, finished=slope <= (16 * problem.eps) ** 2)
         return point, (seen, direction, slope, jnp.ones_like(slope)), evidence, step
 
