@@ -63,7 +63,12 @@ def test_check_estimator(estimator, check):
 def test_it_is_logistic_regression(y, options):
     for weights in (None, SAMPLE_WEIGHT):
         ours = MaxEntClassifier(**options).fit(X, y, weights)
-        assert_same_model(ours, converged(**options).fit(X, y, weights))
+        theirs = converged(**options).fit(X, y, weights)
+        if options.get("C") == np.inf and len(theirs.coef_) > 1:
+            # With no penalty a constant over the classes is arbitrary; ours is zero.
+            theirs.coef_ -= theirs.coef_.mean(0)
+            theirs.intercept_ -= theirs.intercept_.mean()
+        assert_same_model(ours, theirs)
 
 
 @both
