@@ -92,7 +92,7 @@ def dot(a: Array, b: Array) -> jax.Array:
     return jnp.matmul(a, b, precision=HIGHEST)
 
 
-def cast_floats(tree: T, dtype: type) -> T:
+def cast_floats(tree: T, dtype: Any) -> T:
     def cast(leaf: Array) -> Array:
         return leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 

@@ -166,7 +166,7 @@ def _copy_on_host(given: Array, mask: Array | None, dtype: np.dtype, anchor: boo
             values[block] = given[block] if shift is None else given[block] - shift[block]
         if mask is not None:
             values[block][~mask[block]] = 0
-        return np.isfinite(values[block]).all()
+        return bool(np.isfinite(values[block]).all())
 
     ok = all_blocks(copy, given.shape[axis], given.size // given.shape[axis])
     return values.reshape(-1, given.shape[-1]), offsets, ok

@@ -20,7 +20,7 @@ class Label(NamedTuple):
     def of(cls, codes: np.ndarray, weights: np.ndarray | None) -> "Label":
         masses = np.bincount(codes, weights)
         narrow = codes.astype(np.min_scalar_type(-len(masses)))
-        return cls(narrow, weights, masses, masses.cumsum()[-1])
+        return cls(narrow, weights, masses, masses.cumsum()[-1].item())
 
 
 def _occupied(keys: np.ndarray, size: int, weights: np.ndarray | None) -> tuple[np.ndarray, ...]:
