@@ -1,5 +1,6 @@
-"""Logistic regression, iterative scaling and the L1 path. Errors are relative, in the objective."""
+"""Logistic regression: eager fits, the estimator and the L1 path. Shapes end in the classes."""
 
+import importlib.util
 from functools import partial
 
 import jax
@@ -9,9 +10,12 @@ import scipy.sparse
 from scipy import special
 
 import jaxent
-from benchmarks import corpora
-from benchmarks.fits import objective_gap
-from benchmarks.harness import LADDER, Peer, correlated, remark
+from benchmarks.corpora import on_corpus
+from benchmarks.harness import BOTH, correlated, dimensions, objective_gap
+from benchmarks.peers import Peer
+
+FIRST_ORDER = ("newton-cg", "lbfgs")
+SMALL_HESSIAN = ("newton-cholesky", *FIRST_ORDER)
 
 
 def table(n, size, classes, informative=1.0):
@@ -49,123 +53,73 @@ def logistic_loss(X, y, w, l2=0.0, l1=0.0):
     return value, max(np.abs(slope).max() / abs(X).max(), np.abs(misses.sum(0)).max())
 
 
+def path_loss(X, y, kind, penalties):
+    """`logistic_loss` along a path of `"l1"` or `"l2"` penalties."""
+
+    def loss(path):
+        pairs = zip(path, penalties, strict=True)
+        values, residuals = np.transpose([logistic_loss(X, y, w, **{kind: v}) for w, v in pairs])
+        return values, residuals.max()
+
+    return loss
+
+
 def stacked(model):
     return np.vstack([model.coef_.T, model.intercept_])
 
 
-def compare_classifiers(bench, name, X, y, solvers, l2=None):
-    classes, y = np.unique(y, return_inverse=True)
-    l2 = l2 or 1 / len(y)
-    C, reference = 1 / (l2 * len(y)), 0 if len(classes) == 2 else None
+def warm_started(X, y, penalties, solver, tol, **options):
+    """scikit-learn's weights at each penalty in turn."""
+    from sklearn.linear_model import LogisticRegression
 
-    def ours(**options):
+    model = LogisticRegression(solver=solver.split()[0], tol=tol, max_iter=10_000, **options)
+    model.set_params(warm_start=True, random_state=0)
+    if "liblinear" in solver:
+        # LIBLINEAR penalises the intercept, which a larger constant makes negligible.
+        scaling = 10 if scipy.sparse.issparse(X) else 1
+        model.set_params(dual="dual" in solver, intercept_scaling=scaling)
+    return [stacked(model.set_params(C=1 / (v * len(y))).fit(X, y)) for v in penalties]
+
+
+def scikit_learn(run, solvers, suffix=""):
+    return [Peer(s + suffix, partial(run, s), "sklearn.linear_model") for s in solvers]
+
+
+def compare(bench, name, X, y, solvers=FIRST_ORDER, l2=None, estimator=False, dtypes=BOTH[:1]):
+    classes, y = np.unique(y, return_inverse=True)
+    l2, reference = l2 or 1 / len(y), 0 if len(classes) == 2 else None
+
+    def solved(X, **options):
         problem = jaxent.classification_problem(X, y, l2=l2, reference_class=reference)
         return jaxent.solve(problem, **options).weights
 
-    def scikit_learn(solver, tol):
-        from sklearn.linear_model import LogisticRegression
+    def peer(X, solver, tol):
+        return warm_started(X, y, [l2], solver, tol)[0]
 
-        model = LogisticRegression(C=C, solver=solver.split()[0], tol=tol, max_iter=10_000)
-        if "liblinear" in solver:
-            # LIBLINEAR penalises the intercept, which a larger constant makes negligible.
-            scaling = 10 if scipy.sparse.issparse(X) else 1
-            model.set_params(dual="dual" in solver, intercept_scaling=scaling, random_state=0)
-        return stacked(model.fit(X, y))
+    error = objective_gap(partial(logistic_loss, X, y, l2=l2), partial(solved, X, tol=1e-9))
+    for dtype in dtypes:
+        inputs = X.astype(dtype, copy=False)
+        rows = {f"{name}, {dimensions(X)} × {len(classes)}": partial(solved, inputs)}
+        if estimator and dtype == np.float64 and importlib.util.find_spec("sklearn"):
+            from jaxent.sklearn import MaxEntClassifier
 
-    name += f", {X.shape[0]:,} × {X.shape[1]:,}, {len(classes)} classes"
-    rows = {f"{name}, solve": ours}
-    try:
-        from jaxent.sklearn import MaxEntClassifier
-    except ImportError as reason:
-        remark(f"{name}, estimator", f"skipped: {reason}")
-    else:
-        rows[f"{name}, estimator"] = lambda: stacked(MaxEntClassifier(C=C).fit(X, y))
-    bench.compare(
-        rows,
-        objective_gap(partial(logistic_loss, X, y, l2=l2), partial(ours, tol=1e-10)),
-        [Peer(s, partial(scikit_learn, s), "sklearn.linear_model", LADDER[1:]) for s in solvers],
-    )
+            model = partial(MaxEntClassifier, C=1 / (l2 * len(y)))
+            rows["The same, `MaxEntClassifier`"] = lambda model=model: stacked(model().fit(X, y))
+        timing = bench.compare(rows, error, scikit_learn(partial(peer, inputs), solvers), dtype)
+    return timing
 
 
-# The likely winner comes first, since its time limits the others'.
-FIRST_ORDER = ("newton-cg", "lbfgs")
-SMALL_HESSIAN = ("newton-cholesky", *FIRST_ORDER)
-
-
-def dense(name, n, size, classes, solvers, bench, unscaled=False):
+def dense(name, n, size, classes, solvers, bench, unscaled=False, **options):
     X, y = table(bench.size(n, 20 * classes), size, classes)
     if unscaled:
         X = (X + np.linspace(0, 5, size)) * np.geomspace(0.1, 1000, size)
-    compare_classifiers(bench, name, X, y, solvers)
+    return compare(bench, name, X, y, solvers, **options)
 
 
 def skewed(bench):
     X, y = text(bench.size(20_000, 200), bench.size(10_000, 100), 10, length=20, long_rows=5)
     X.data = np.log1p(X.data)
-    compare_classifiers(bench, "Sparse, long rows and columns", X, y, FIRST_ORDER, l2=1e-4)
-
-
-def on_corpus(name, workload, bench, **options):
-    """Run a workload on the training split; below scale 1, on a sample of its rows."""
-    path = corpora.locate(name)
-    if path is None:
-        return remark(name, f"skipped: JAXENT_DATA must name a folder with {name}.tsv.gz")
-    X, y, *_ = getattr(corpora, name)(path)
-    rows = np.sort(np.random.default_rng(0).permutation(len(y))[: bench.size(len(y), 200)])
-    X = X[rows]
-    workload(bench, name, X[:, X.getnnz(0) > 0], y[rows], **options)
-
-
-def textbook_scaling(features, y, improved, steps):
-    """GIS or IIS by definition, for indicators with a row for each context and binary label."""
-    sums = features.getnnz(1)
-    levels, level_of = np.unique(sums if improved else sums * 0 + sums.max(), return_inverse=True)
-    counts, w = features.T @ np.eye(2)[y].ravel(), np.zeros(features.shape[1])
-    for _ in range(steps):
-        p = special.softmax((features @ w).reshape(-1, 2), 1).reshape(-1, 1)
-        by_level, change = features.T @ (p * np.eye(len(levels))[level_of]), np.zeros_like(w)
-        for _ in range(6):  # Newton on the logarithm, which is nearly linear
-            terms = by_level * np.exp(np.outer(change, levels))
-            total = terms.sum(1)
-            change += np.log(counts / total) * total / (terms @ levels)
-        w += change
-    return w
-
-
-def scaling(bench, name, X, y, solver, steps=10):
-    """Equally many steps on NLTK's model: a weight for each feature and label seen together."""
-    y, algorithm = np.unique(y, return_inverse=True)[1], type(solver).__name__
-    features = scipy.sparse.kron(X, scipy.sparse.identity(2), "csr")
-    features.eliminate_zeros()
-    features = features[:, features.T @ np.eye(2)[y].ravel() > 0]
-
-    def ours():
-        problem = jaxent.conditional_problem(jaxent.features.sparse(features, n_outcomes=2), y)
-        return jaxent.solve(problem, solver, max_steps=steps, throw=False).weights
-
-    def loss(w):
-        log_p = special.log_softmax((features @ np.asarray(w)).reshape(-1, 2), 1)
-        return -log_p[np.arange(len(y)), y].mean()
-
-    def error(w):
-        return abs(loss(w) / loss(textbook_scaling(features, y, algorithm == "IIS", steps)) - 1)
-
-    def nltk():  # a generator, so that the encoding is built only if wanted, and never timed
-        try:
-            from nltk.classify import maxent
-        except ImportError:
-            yield Peer("NLTK", None, "nltk")
-            return
-        # NLTK's GIS divides its step by the number of feature names, so name them by position.
-        rows = X.sorted_indices().tolil().rows
-        tokens = [(dict(enumerate(row)), k) for row, k in zip(rows, y.tolist(), strict=True)]
-        kind = maxent.GISEncoding if algorithm == "GIS" else maxent.BinaryMaxentFeatureEncoding
-        train = getattr(maxent, f"train_maxent_classifier_with_{algorithm.lower()}")
-        # It takes one step fewer than max_iter.
-        run = partial(train, tokens, trace=0, encoding=kind.train(tokens), max_iter=steps + 1)
-        yield Peer("NLTK", lambda _: run().weights(), "nltk", (None,), checked=False)
-
-    bench.compare({f"{algorithm}, {name}, {len(y):,} rows, {steps} steps": ours}, error, nltk())
+    compare(bench, "Sparse with long rows", X, y, l2=1e-4)
 
 
 def l1_path(bench):
@@ -182,20 +136,6 @@ def l1_path(bench):
 
         return jax.lax.scan(step, jnp.zeros((X.shape[1] + 1, 1)), penalties)[1]
 
-    def loss(path):
-        values, residuals = np.transpose(
-            [logistic_loss(X, y, w, l1=l1) for w, l1 in zip(path, penalties, strict=True)]
-        )
-        return values, residuals.max()
-
-    def saga(tol):
-        from sklearn.linear_model import LogisticRegression
-
-        model = LogisticRegression(
-            solver="saga", l1_ratio=1, tol=tol, max_iter=10_000, warm_start=True, random_state=0
-        )
-        return [stacked(model.set_params(C=1 / (l1 * n)).fit(X, y)) for l1 in penalties]
-
     def skglm(tol):
         from skglm import SparseLogisticRegression
 
@@ -210,30 +150,33 @@ def l1_path(bench):
         return np.c_[state.betas.toarray(), state.intercepts][..., None]
 
     bench.compare(
-        {f"L1 path, {n:,} × {X.shape[1]}, 50 penalties": partial(ours, X, y, penalties)},
-        objective_gap(loss, partial(ours, X, y, penalties, 1e-10)),
+        {f"L1 path, {dimensions(X)}, 50 penalties, `lax.scan`": partial(ours, X, y, penalties)},
+        objective_gap(path_loss(X, y, "l1", penalties), partial(ours, X, y, penalties, 1e-9)),
         [
-            Peer("saga", saga, "sklearn.linear_model"),
+            *scikit_learn(partial(warm_started, X, y, penalties, l1_ratio=1), ["saga"]),
             Peer("skglm", skglm, "skglm", compiles=True),
             Peer("adelie", adelie, "adelie"),
         ],
     )
 
 
-_corpus_fit = partial(compare_classifiers, l2=1e-4)
+_TALL = ("newton-cg", "newton-cholesky", "lbfgs")
+_corpus_fit = partial(compare, l2=1e-4)
 
 WORKLOADS = {
-    "dense-multinomial": partial(dense, "Dense multinomial", 50_000, 54, 7, SMALL_HESSIAN),
-    "dense-wide": partial(dense, "Dense wide", 4000, 1000, 5, FIRST_ORDER),
-    "dense-many-classes": partial(dense, "Dense many-class", 20_000, 50, 50, FIRST_ORDER),
-    "dense-unscaled": partial(dense, "Dense unscaled", 50_000, 54, 7, SMALL_HESSIAN, unscaled=True),
-    "dense-binary": partial(dense, "Dense binary", 250_000, 100, 2, (*SMALL_HESSIAN, "liblinear")),
-    "sparse-banking77": partial(on_corpus, "banking77", _corpus_fit, solvers=FIRST_ORDER),
+    "dense-tiny": partial(dense, "Dense", 150, 4, 3, SMALL_HESSIAN, estimator=True),
+    "dense-small": partial(dense, "Dense", 1800, 64, 10, _TALL),
+    "dense-multinomial": partial(dense, "Dense", 50_000, 54, 7, _TALL, estimator=True, dtypes=BOTH),
+    "dense-unscaled": partial(dense, "Unscaled", 50_000, 54, 7, SMALL_HESSIAN, unscaled=True),
+    "dense-wide": partial(dense, "Dense", 4000, 1000, 5, FIRST_ORDER),
+    "dense-many-classes": partial(dense, "Dense", 20_000, 50, 50, FIRST_ORDER),
+    "dense-binary": partial(
+        dense, "Dense", 250_000, 100, 2, (*SMALL_HESSIAN, "liblinear"), dtypes=BOTH
+    ),
+    "sparse-banking77": partial(on_corpus, "banking77", _corpus_fit, estimator=True, dtypes=BOTH),
     "sparse-ppattach": partial(
-        on_corpus, "ppattach", _corpus_fit, solvers=(*FIRST_ORDER, "liblinear", "liblinear dual")
+        on_corpus, "ppattach", _corpus_fit, solvers=("liblinear", "liblinear dual", *FIRST_ORDER)
     ),
     "sparse-skewed": skewed,
-    "scaling-gis": partial(on_corpus, "ppattach", scaling, solver=jaxent.GIS()),
-    "scaling-iis": partial(on_corpus, "ppattach", scaling, solver=jaxent.IIS()),
     "l1-path": l1_path,
 }

@@ -12,6 +12,8 @@ from pathlib import Path
 import numpy as np
 import scipy.sparse
 
+from benchmarks.report import note
+
 
 def locate(name):
     """The corpus's file in the folder that JAXENT_DATA names, or None."""
@@ -34,6 +36,17 @@ def ppattach(path):
 def banking77(path):
     """PolyAI's banking queries: counts of lower-case tokens."""
     return _load(path, lambda label, text: (re.findall("[a-z0-9]+", text.lower()), label))
+
+
+def on_corpus(name, workload, bench, **options):
+    """Run a workload on the training split; below scale 1, on a sample of its rows."""
+    path = locate(name)
+    if path is None:
+        return note(f"Skipped: JAXENT_DATA must name a folder with {name}.tsv.gz")
+    X, y, *_ = {"ppattach": ppattach, "banking77": banking77}[name](path)
+    rows = np.sort(np.random.default_rng(0).permutation(len(y))[: bench.size(len(y), 200)])
+    X = X[rows]
+    workload(bench, name, X[:, X.getnnz(0) > 0], y[rows], **options)
 
 
 def _load(path, example):

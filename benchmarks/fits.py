@@ -1,60 +1,30 @@
-"""Single fits: reweighting, the die and conditional logit."""
+"""Single eager fits, the building of the problem included."""
 
-import functools
 from functools import partial
 
-import jax
 import numpy as np
 from scipy import special
 
 import jaxent
-from benchmarks.harness import Peer, correlated
-from benchmarks.sweeps import compare_gradient, lbfgsb, means, solution, tilted, weights
+from benchmarks import by_hand, scaling
+from benchmarks.corpora import on_corpus
+from benchmarks.harness import correlated, dimensions, objective_gap
+from benchmarks.peers import Peer, direct
+from benchmarks.sweeps import means, miss, solution, tilted
 
 
-def objective_gap(loss, tight):
-    """The relative error in `loss(w)`, which returns the objective and its optimality residual.
-
-    The optimum comes from `tight()`, and is trusted only if `loss` finds it stationary.
-    """
-
-    @functools.cache
-    def optimum():
-        value, residual = loss(np.asarray(tight()))
-        if not residual < 1e-8:
-            raise RuntimeError(f"The reference fit is not optimal: its residual is {residual:.1e}.")
-        return value
-
-    return lambda w: np.max(np.abs(loss(np.asarray(w))[0] / optimum() - 1))
+def moment_data(bench, outcomes=250_000, size=50):
+    features, (w,) = tilted(bench.size(outcomes, 10 * size), size, 1)
+    return features, means(features, w)
 
 
-def _compare_distributions(bench, workload, features, target, others=()):
-    def scipy_probs(tol):
-        scores = features @ lbfgsb(features, target, tol)
-        p = np.exp(scores - scores.max())
-        return p / p.sum()
+def _packages(features, target):
+    n = len(features)
+    # Both take the normalisation as one more constraint.
+    design = np.c_[np.ones(n, features.dtype), features]
+    totals, prior = np.insert(target, 0, 1), np.full(n, 1 / n, features.dtype)
 
-    def error(probs):
-        p = np.ravel(np.asarray(probs))
-        return np.abs(p @ features / p.sum() - target).max()
-
-    rows = {workload: lambda: solution(features, target).probs}
-    bench.compare(rows, error, [Peer("SciPy L-BFGS-B", scipy_probs), *others])
-
-
-def _large(bench):
-    features, (w,) = tilted(bench.size(250_000, 500), 50, 1)
-    return features, w, f"{len(features):,} × 50"
-
-
-def reweighting(bench):
-    features, w, label = _large(bench)
-    target, n = means(features, w), len(features)
-    # Both packages take the normalisation as one more constraint.
-    design, totals = np.c_[np.ones(n), features], np.r_[1, target]
-    prior = np.full(n, 1 / n)
-
-    def pooling(method, _):
+    def pooling(method):
         from entropy_pooling import ep
 
         return ep(prior[:, None], design.T, totals[:, None], method=method)
@@ -63,35 +33,125 @@ def reweighting(bench):
         from ebal import ebal_bin
 
         # The solver alone: `ebalance` adds a rank test and a regression of the outcome.
-        model = ebal_bin(np.zeros(len(totals)), constraint_tolerance=tol, print_level=-1)
-        return model._eb(totals, design, prior)
+        start = np.zeros_like(totals)
+        return ebal_bin(start, constraint_tolerance=tol, print_level=-1)._eb(totals, design, prior)
 
-    others = [Peer("ebal", ebal, "ebal")] + [
-        Peer(f"entropy-pooling {method}", partial(pooling, method), "entropy_pooling", (None,))
-        for method in ("TNC", "L-BFGS-B")
-    ]
-    _compare_distributions(bench, f"Reweighting, {label}", features, target, others)
+    yield Peer("ebal", ebal, "ebal")
+    for method in ("TNC", "L-BFGS-B"):
+        yield direct(f"entropy-pooling {method}", partial(pooling, method), needs="entropy_pooling")
 
 
-def gradient(bench):
-    features, w, label = _large(bench)
-    compare_gradient(bench, f"Gradient of a fit, {label}", jax.jit(weights), features, w)
+def _compare_distributions(bench, label, features, target, dtype=np.float64):
+    data = features.astype(dtype, copy=False), target.astype(dtype)
+
+    def probs(fit, tol):
+        return by_hand.tilt(data[0], fit(tol, *data))[0]
+
+    def error(probs):
+        p = np.ravel(np.asarray(probs, float))
+        return np.abs(p @ features / p.sum() - target).max()
+
+    def peers():  # a generator, so that their input is built only if wanted
+        yield Peer("NumPy Newton", partial(probs, by_hand.newton))
+        yield Peer("SciPy L-BFGS-B", partial(probs, by_hand.lbfgsb))
+        yield from _packages(*data)
+
+    return bench.compare({label: lambda: solution(*data).probs}, error, peers(), dtype)
+
+
+def reweighting(bench, dtype=np.float64, name="Reweighting", **shape):
+    features, target = moment_data(bench, **shape)
+    return _compare_distributions(bench, f"{name}, {dimensions(features)}", features, target, dtype)
 
 
 def die(bench):
-    _compare_distributions(bench, "Eager die", np.arange(1.0, 7)[:, None], np.array([4.5]))
+    _compare_distributions(bench, "A die, 6 × 1", np.arange(1.0, 7)[:, None], np.array([4.5]))
 
 
-def conditional_logit(bench):
+def lbfgs(bench):
+    """Against the same method only. The default `tol` is meant for Newton."""
+    import optax
+
+    data, solver = moment_data(bench, 20_000, 20), optax.lbfgs()
+
+    def ours():
+        return jaxent.solve(jaxent.moment_problem(*data), solver, tol=5e-7).weights
+
+    peers = [
+        Peer("SciPy L-BFGS-B", lambda tol: by_hand.lbfgsb(tol, *data)),
+        Peer("optax by hand", lambda tol: by_hand.optax_lbfgs(tol, *data), compiles=True),
+    ]
+    bench.compare({f"`optax.lbfgs`, {dimensions(data[0])}": ours}, partial(miss, *data), peers)
+
+
+def _answers(n, questions, levels):
+    """Correlated answers to a survey, as codes, and the weights of a population that differs."""
+    scores = correlated(np.random.default_rng(0), n, questions)
+    return (special.ndtr(scores) * levels).astype(int), np.exp(0.5 * scores.mean(1))
+
+
+def _compare_raking(bench, label, make_features, prior, population, count, margin, spread):
+    targets = [margin(population / population.sum(), j) for j in range(count)]
+    flat = np.concatenate(targets)
+
+    def error(probs):
+        p = np.asarray(probs).reshape(prior.shape)
+        return np.abs(np.concatenate([margin(p, j) for j in range(count)]) - flat).max()
+
+    peer = Peer("NumPy IPF", lambda tol: by_hand.ipf(tol, prior, targets, margin, spread))
+    bench.compare({label: lambda: solution(make_features(), flat, prior).probs}, error, [peer])
+
+
+def raked_table(bench):
+    axes, levels = range(4), max(3, round(20 * bench.scale**0.25))
+    codes, tilt = _answers(levels**4, len(axes), levels)
+    seed, population = (0.5 + np.histogramdd(codes, levels, weights=w)[0] for w in (None, tilt))
+    others = [tuple(i for i in axes if i != j) for j in axes]
+    _compare_raking(
+        bench,
+        f"Raking with `margins`, {dimensions(seed)}",
+        partial(jaxent.features.margins, seed.shape, list(axes)),
+        seed,
+        population,
+        len(axes),
+        margin=lambda p, j: p.sum(others[j]),
+        spread=lambda x, j: np.expand_dims(x, others[j]),
+    )
+
+
+def raked_sample(bench):
+    codes, population = _answers(bench.size(200_000, 1000), 8, 6)
+    columns = codes.T.copy()
+    _compare_raking(
+        bench,
+        f"Raking with `categorical`, {dimensions(codes)}, 6 levels",
+        partial(jaxent.features.categorical, codes),
+        np.ones(len(codes)),
+        population,
+        len(columns),
+        margin=lambda p, j: np.bincount(columns[j], p),
+        spread=lambda x, j: x[columns[j]],
+    )
+
+
+def conditional_logit(bench, n_traits=0):
     rng = np.random.default_rng(0)
-    n, choices, size = bench.size(50_000, 200), 6, 12
-    features = correlated(rng, n, choices, size)
+    n, choices = bench.size(50_000, 500), 6
+    own, traits = correlated(rng, n, choices, 12), rng.standard_normal((n, n_traits))
+    # A trait of the chooser has a weight for each choice but the first.
+    by_choice = np.einsum("nt,yc->nytc", traits, np.eye(choices)[:, 1:]).reshape(n, choices, -1)
+    features = np.concatenate([own, by_choice], 2)
+    size = features.shape[2]
     chosen = np.argmax(features @ rng.normal(0, 0.4, size) + rng.gumbel(size=(n, choices)), 1)
     observed = np.eye(choices)[chosen]
     table, (ids, alternatives) = features.reshape(-1, size), np.indices((n, choices)).reshape(2, -1)
 
     def ours(**options):
-        return jaxent.solve(jaxent.conditional_problem(features, chosen), **options).weights
+        given = own
+        if n_traits:
+            crossed = jaxent.features.crossed(traits, choices, intercept=False, reference=0)
+            given = jaxent.features.concatenate([own, crossed])
+        return jaxent.solve(jaxent.conditional_problem(given, chosen), **options).weights
 
     def loss(w):
         log_p = special.log_softmax(features @ w, 1)
@@ -107,17 +167,25 @@ def conditional_logit(bench):
         model.fit(table, observed.ravel(), names, alternatives, ids, **options)
         return model.coeff_
 
+    label = f"Conditional logit, {dimensions(own)}"
     # statsmodels is left out: its ConditionalLogit loops over the choosers in Python.
     bench.compare(
-        {f"Conditional logit, {n:,} × {choices} × {size}": ours},
-        objective_gap(loss, partial(ours, tol=1e-10)),
+        {label + (f", {n_traits} `crossed` traits" if n_traits else ""): ours},
+        objective_gap(loss, partial(ours, tol=1e-9)),
         [Peer("xlogit", xlogit, "xlogit")],
     )
 
 
 WORKLOADS = {
-    "reweighting": reweighting,
-    "fit-grad": gradient,
     "die": die,
+    "moments-mid": partial(reweighting, name="Moments", outcomes=1000, size=10),
+    "reweighting": reweighting,
+    "reweighting-float32": partial(reweighting, dtype=np.float32),
+    "raking-margins": raked_table,
+    "raking-categorical": raked_sample,
     "conditional-logit": conditional_logit,
+    "conditional-traits": partial(conditional_logit, n_traits=3),
+    "optax-lbfgs": lbfgs,
+    "scaling-gis": partial(on_corpus, "ppattach", scaling.compare, solver=jaxent.GIS()),
+    "scaling-iis": partial(on_corpus, "ppattach", scaling.compare, solver=jaxent.IIS()),
 }

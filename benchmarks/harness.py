@@ -1,66 +1,18 @@
-"""Timing and reporting shared by the benchmarks."""
+"""What every workload shares: its options, the comparison, and ways to judge an answer."""
 
-import contextlib
 import dataclasses
-import importlib
-import signal
-import time
-import warnings
-from collections.abc import Callable
+import functools
 
 import jax
 import numpy as np
 
+from benchmarks import report
+from benchmarks.peers import direct, race
+from benchmarks.report import factor, seconds
+from benchmarks.timing import Timing, measure
 
-def clock(run):
-    """Seconds for one call, and its result."""
-    start = time.perf_counter()
-    result = jax.block_until_ready(run())
-    return time.perf_counter() - start, result
-
-
-@dataclasses.dataclass
-class Timing:
-    first: float
-    warm: float
-    result: object
-
-
-def measure(run, budget=1.5):
-    """Time the first call, then take the best of as many warm calls as fit in `budget` seconds."""
-    first, result = clock(run)
-    times = [clock(run)[0]]
-    while sum(times) < budget and len(times) < 2000:
-        times.append(clock(run)[0])
-    return Timing(first, min(times), result)
-
-
-def seconds(value):
-    for unit, size in (("s", 1), ("ms", 1e-3)):
-        if value >= size:
-            return f"{value / size:.3g} {unit}"
-    return f"{value * 1e6:.3g} µs"
-
-
-HEADER = (
-    "| Workload | jaxent | First call | Error | Fastest peer | Its time | Ratio | Other peers |\n"
-    "|---|---|---|---|---|---|---|---|"
-)
-
-
-def report(workload, ours, error, peers):
-    """Print one table row. `peers` maps the name of each accurate peer to its seconds."""
-    (best, best_time), *others = sorted(peers.items(), key=lambda item: item[1])
-    rest = ", ".join(f"{name} {seconds(value)}" for name, value in others)
-    print(
-        f"| {workload} | {seconds(ours.warm)} | {seconds(ours.first)} | {error:.0e} | {best} "
-        f"| {seconds(best_time)} | {best_time / ours.warm:.1f}× | {rest} |",
-        flush=True,
-    )
-
-
-ACCURACY = 1e-6
-LADDER = tuple(10.0**-digits for digits in range(1, 13))
+ACCURACY = {np.float64: 1e-6, np.float32: 1e-4}
+BOTH = tuple(ACCURACY)
 
 
 def correlated(rng, *shape):
@@ -70,85 +22,35 @@ def correlated(rng, *shape):
     return rng.standard_normal(shape) @ mixing.T
 
 
-@dataclasses.dataclass
-class Peer:
-    """Another solver. `run(tol)` gives its answer in the same form as jaxent's."""
-
-    name: str
-    run: Callable
-    needs: str = "scipy"
-    ladder: tuple = LADDER
-    share: float = 1.0  # the part of the workload that `run` does
-    compiles: bool = False
-    checked: bool = True
+def dimensions(array):
+    return " × ".join(f"{n:,}" for n in array.shape)
 
 
-class _OutOfTime(BaseException):
-    """Not an Exception, which a peer might catch."""
+def objective_gap(loss, tight):
+    """The relative error in `loss(w)`, which returns the objective and its optimality residual.
+
+    The optimum comes from `tight()`, and is trusted only if `loss` finds it stationary.
+    """
+
+    @functools.cache
+    def optimum():
+        value, residual = loss(np.asarray(tight()))
+        if not residual < 1e-8:
+            raise RuntimeError(f"The reference fit is not optimal: its residual is {residual:.1e}.")
+        return value
+
+    return lambda w: np.max(np.abs(loss(np.asarray(w, float))[0] / optimum() - 1))
 
 
-@contextlib.contextmanager
-def _time_limit(limit):
-    def stop(*_):
-        raise _OutOfTime
+def distance_from(answer):
+    """The largest error in any array of a result, relative to that array's largest entry."""
+    wanted = [np.asarray(x) for x in jax.tree.leaves(answer)]
 
-    previous = signal.signal(signal.SIGALRM, stop)
-    signal.setitimer(signal.ITIMER_REAL, limit)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)
+    def error(result):
+        pairs = zip(jax.tree.leaves(result), wanted, strict=True)
+        return np.max([np.abs(np.asarray(x) - y).max() / np.abs(y).max() for x, y in pairs])
 
-
-def _best_time(run, elapsed):
-    """NumPy's and SciPy's BLAS threads can fight each other, so one thread is tried as well."""
-    if elapsed < 1:
-        elapsed = min(elapsed, measure(run, budget=0.3).warm)
-    with contextlib.suppress(ImportError, _OutOfTime):
-        from threadpoolctl import threadpool_limits
-
-        with threadpool_limits(1, "blas"), _time_limit(max(3, elapsed)):
-            elapsed = min(elapsed, measure(run, budget=0.3).warm if elapsed < 1 else clock(run)[0])
-    return elapsed
-
-
-def _climb(peer, error, limit):
-    """Seconds at the loosest tolerance that is accurate, or in words why there is none."""
-    try:
-        importlib.import_module(peer.needs)
-    except ImportError:
-        return "is not installed"
-    if peer.compiles:
-        clock(lambda: peer.run(peer.ladder[0]))
-    for tol in peer.ladder:
-        try:
-            with _time_limit(limit):
-                elapsed, result = clock(lambda tol=tol: peer.run(tol))
-        except _OutOfTime:
-            return f"was stopped after {seconds(limit / peer.share)}, not yet accurate"
-        miss = error(result) if peer.checked else 0
-        if miss <= ACCURACY:
-            return _best_time(lambda tol=tol: peer.run(tol), elapsed) / peer.share
-    return f"is never accurate (error {miss:.0e} in {seconds(elapsed / peer.share)})"
-
-
-def _race(peers, error):
-    times, failures = {}, []
-    for peer in peers:
-        # A peer that has taken twice as long as another cannot change the ratio.
-        limit = max(3, 2 * min(times.values(), default=60))
-        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-            outcome = _climb(peer, error, limit)
-        if isinstance(outcome, str):
-            failures.append(f"{peer.name} {outcome}")
-        else:
-            times[peer.name] = outcome
-    return times, failures
-
-
-def remark(workload, text):
-    print(f"| {workload} | | | | | | | {text} |", flush=True)
+    return error
 
 
 @dataclasses.dataclass
@@ -157,27 +59,45 @@ class Bench:
 
     scale: float = 1.0
     peers: bool = True
+    smaller: Timing | None = None  # a tenth of the workload, to show in place of a peer
 
     def size(self, count, least=1):
         return max(least, round(count * self.scale))
 
-    def compare(self, rows, error, peers=(), baselines=None):
-        """Print a row for each call in `rows`, against the same peers.
+    def compare(self, rows, error, peers=(), dtype=np.float64):
+        """Print a row for each call in `rows`, against the same peers; return the last's timing.
 
-        `error` judges any answer. `baselines` are other calls of jaxent, timed like peers.
+        `error` judges any answer. Float32 runs with x64 off, as it does for most who use it.
         """
-        timings = {}
-        for workload, run in rows.items():
-            jax.clear_caches()  # so that every first call compiles
-            timings[workload] = measure(run)
-        times, failures = _race(peers if self.peers else (), error)
-        times |= {name: measure(run).warm for name, run in (baselines or {}).items()}
-        for workload, ours in timings.items():
-            miss = error(ours.result)
-            if times:
-                report(workload, ours, miss, times)
-            else:
-                cells = f"{workload} | {seconds(ours.warm)} | {seconds(ours.first)} | {miss:.0e}"
-                print(f"| {cells} | | | | |", flush=True)
-        if failures:
-            remark("↳", "; ".join(failures))
+        bar, suffix = ACCURACY[dtype], "" if dtype == np.float64 else ", float32"
+        measured = {}
+        with jax.enable_x64(dtype == np.float64):
+            for label, run in rows.items():
+                ours, result = measure(run)
+                # At once, so that a reference fit finds the solver still compiled.
+                measured[label + suffix] = ours, error(result)
+            times, failures = race(peers if self.peers else (), error, bar)
+        for label, (ours, miss) in measured.items():
+            peer, its_time, ratio = self._versus(ours, times, failures)
+            own = seconds(ours.warm), seconds(ours.first), f"{miss:.0e}" if miss else "0"
+            ratio = ratio if miss <= bar else f"**misses {bar:.0e}**"
+            report.row(label, *own, report.mebibytes(ours.peak), peer, its_time, ratio)
+        if others := [f"{name} {seconds(value)}" for name, value in times[1:]] + failures:
+            report.note(f"{next(iter(measured))}: {'; '.join(others)}")
+        return ours
+
+    def evaluate(self, label, ours, reference, name="NumPy", **options):
+        """Compare with one peer that has no tolerance, and whose answer is taken to be right."""
+        peer = direct(name, reference, **options)
+        self.compare({label: ours}, distance_from(reference()), [peer])
+
+    def _versus(self, ours, times, failures):
+        if base := self.smaller:
+            growth = f"{factor(ours.warm / base.warm)} the time"
+            if (base.peak or 0) >= 2**20:
+                growth += f", {factor(ours.peak / base.peak)} the memory"
+            return "itself, at a tenth", seconds(base.warm), growth
+        if not times:
+            return "none succeeded" if failures else "", "", ""
+        name, value = times[0]
+        return name, seconds(value), factor(value / ours.warm)

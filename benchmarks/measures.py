@@ -1,224 +1,229 @@
-"""The information measures beside SciPy, scikit-learn and plain NumPy.
+"""The information measures, eager and on NumPy input unless a row says otherwise."""
 
-python -m benchmarks.measures [headline] [small] [distributions] [tables] [samples] [--scale 0.5]
-"""
-
-import argparse
-import functools
-import importlib.util
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from scipy import special, stats
-from scipy.spatial.distance import jensenshannon
-from sklearn.feature_selection import mutual_info_classif
-from sklearn.metrics import mutual_info_score
 
-from benchmarks.harness import HEADER, clock, measure, report
-from jaxent import Logits
-from jaxent import information as info
+import jaxent
+from benchmarks import formulas
+from benchmarks.formulas import h, shares
+from benchmarks.harness import dimensions, distance_from
+from benchmarks.peers import direct
 
-row_entropy = functools.partial(stats.entropy, axis=-1)
-
-
-def compare(workload, ours, peers, *inputs):
-    """One row for NumPy input and one for JAX input. Peers always get NumPy arrays."""
-    times = {}
-    for name, peer in peers.items():
-        times[name], want = clock(lambda peer=peer: peer(*inputs))
-        if times[name] < 1:
-            times[name] = measure(lambda peer=peer: peer(*inputs), budget=0.3).warm
-    forms = {"NumPy": inputs}
-    if all(isinstance(x, np.ndarray) and x.dtype.kind in "if" for x in inputs):
-        forms["JAX"] = [jnp.asarray(x) for x in inputs]
-    for form, arrays in forms.items():
-        timing = measure(lambda arrays=arrays: ours(*arrays), budget=0.3)
-        error = np.abs(timing.result - want).max()
-        report(f"{workload}, {form}" if len(forms) > 1 else workload, timing, error, times)
+PEERS = {
+    "scikit-learn": {"needs": "sklearn.feature_selection"},
+    "fast-select": {"needs": "fast_select", "compiles": True},
+    "JAX by hand": {"compiles": True},
+}
 
 
-def shares(x, axis=-1):
-    return x / x.sum(axis, keepdims=True)
+def compare(name, make, ours, peers, bench, dtype=np.float64, jax_input=False):
+    """`peers` is a SciPy or NumPy function, or a dict of functions whose last is the reference."""
+    peers, exact = peers if isinstance(peers, dict) else {"SciPy": peers}, make(bench)
+    inputs = [x.astype(dtype, copy=False) if x.dtype.kind == "f" else x for x in exact]
+    label = f"{name}, {dimensions(inputs[0])}"
+    if "JAX by hand" in peers:
+        inputs = [jnp.asarray(x) for x in inputs]
+    rows = {label: partial(ours, *inputs)}
+    if jax_input:
+        rows["The same, JAX input"] = partial(ours, *map(jnp.asarray, inputs))
+    rivals = [
+        direct(key, partial(run, *inputs), **PEERS.get(key, {})) for key, run in peers.items()
+    ]
+    bench.compare(rows, distance_from([*peers.values()][-1](*exact)), rivals, dtype)
 
 
-def batches(scale):
-    p, q = (np.random.default_rng(seed).random((int(10_000 * scale), 1000)) for seed in (0, 1))
-    return shares(p), shares(q), f"{len(p):,} × 1,000"
+def batches(count, *shape, change=lambda *arrays: arrays):
+    """A maker of `count` arrays, each of 10,000 distributions over 1,000 outcomes."""
+
+    def make(bench):
+        p = shares(np.random.default_rng(0).random((count, bench.size(10_000), 1000)))
+        return change(*p.reshape(*p.shape[:2], *shape or [-1]))
+
+    return make
 
 
-def categories(n_samples, n_columns):
+def categories(n, columns, bench):
     """Correlated columns of eight categories, and a label of five."""
     rng = np.random.default_rng(0)
-    y = rng.integers(0, 5, n_samples)
-    return y[:, None] // 2 + rng.integers(0, 6, (n_samples, n_columns)), y
+    y = rng.integers(0, 5, bench.size(n, min(n, 200)))
+    return y[:, None] // 2 + rng.integers(0, 6, (len(y), columns)), y
 
 
-def gain_peers():
-    peers = {"scikit-learn": functools.partial(mutual_info_classif, discrete_features=True)}
-    if importlib.util.find_spec("fast_select"):
-        from fast_select.mutual_information import calculate_mi_single_pair
-
-        def fast_select(X, y):
-            return np.array([calculate_mi_single_pair(x, y, unit="nat") for x in X.T])
-
-        fast_select(*categories(10, 2))  # compiles
-        peers = {"fast-select": fast_select} | peers
-    return peers
+def ten_numbers(count, *shape):
+    return lambda _: np.random.default_rng(0).dirichlet(np.ones(10), count).reshape(count, *shape)
 
 
-def headline(scale):
-    p, q, shape = batches(scale)
-    compare(f"Entropy, {shape}", info.entropy, {"SciPy": row_entropy}, p)
-    compare(f"KL, {shape}", info.kl_divergence, {"SciPy": row_entropy}, p, q)
-    a, b = np.random.default_rng(0).dirichlet(np.full(100, 0.3), (2, int(1000 * scale)))
-    loop = {"rel_entr loop": lambda a, b: np.array([special.rel_entr(x, b).sum(1) for x in a])}
-    compare(f"Pairwise KL, {len(a):,} × {len(b):,} × 100", info.pairwise_kl, loop, a, b)
-    X, y = categories(int(100_000 * scale), 200)
-    compare(f"Information gain, {len(X):,} × 200", info.information_gain, gain_peers(), X, y)
+def _two_sets(bench):
+    return np.random.default_rng(0).dirichlet(np.full(100, 0.3), (2, bench.size(1000)))
 
 
-def small(scale):
-    p, q = np.random.default_rng(0).dirichlet(np.ones(10), 2)
-    compare("Entropy of 10", info.entropy, {"SciPy": stats.entropy}, p)
-    compare("KL of 10", info.kl_divergence, {"SciPy": stats.entropy}, p, q)
-    compare("JS of 10", info.js_divergence, {"SciPy": lambda p, q: jensenshannon(p, q) ** 2}, p, q)
-    peer = {"scikit-learn": lambda table: mutual_info_score(None, None, contingency=table)}
-    table = np.arange(1, 11).reshape(2, 5)
-    compare("Mutual information, 2 × 5", info.mutual_information, peer, table)
-    compare("Information gain, 14 × 4", info.information_gain, gain_peers(), *categories(14, 4))
+def _two_columns(bench):
+    return categories(2_000_000, 2, bench)[0].T.copy()
 
 
-def distributions(scale):
-    p, q, shape = batches(scale)
-
-    def renyi(p, q=1.0):
-        return np.log((p**1.5 * q**-0.5).sum(-1)) / 0.5
-
-    def chao_shen(counts):
-        n = counts.sum(-1, keepdims=True)
-        probs = (1 - (counts == 1).sum(-1, keepdims=True) / n) * counts / n
-        return (special.entr(probs) / np.where(counts > 0, 1 - (1 - probs) ** n, 1)).sum(-1)
-
-    at_order = functools.partial(functools.partial, order=1.5)
-    rows = [
-        ("Entropy along axis 0", lambda p: info.entropy(p, axis=0), stats.entropy, p),
-        (
-            "Entropy of logits",
-            lambda z: info.entropy(Logits(z)),
-            lambda z: row_entropy(special.softmax(z, -1)),
-            np.log(p),
-        ),
-        ("Perplexity", info.perplexity, lambda p: np.exp(row_entropy(p)), p),
-        ("Cross entropy", info.cross_entropy, lambda p, q: -special.xlogy(p, q).sum(-1), p, q),
-        ("KL of nearly equal rows", info.kl_divergence, row_entropy, p, p + 1e-4 * q),
-        ("JS", info.js_divergence, lambda p, q: jensenshannon(p, q, axis=-1) ** 2, p, q),
-        ("Rényi entropy", at_order(info.renyi_entropy), lambda p: -renyi(p), p),
-        (
-            "Min-entropy",
-            lambda p: info.renyi_entropy(p, np.inf),
-            lambda p: -np.log(shares(p).max(-1)),
-            p,
-        ),
-        (
-            "Tsallis entropy",
-            at_order(info.tsallis_entropy),
-            lambda p: 2 - 2 * (p**1.5).sum(-1),
-            p,
-        ),
-        ("Rényi divergence", at_order(info.renyi_divergence), renyi, p, q),
-        ("Chao–Shen entropy", info.estimate_entropy, chao_shen, np.floor(3000 * p)),
-    ]
-    for name, ours, peer, *inputs in rows:
-        compare(f"{name}, {shape}", ours, {"SciPy/NumPy": peer}, *inputs)
-
-
-def tables(scale):
-    table = batches(scale)[0].reshape(-1, 25, 40)
-    cube = table.reshape(-1, 10, 10, 10)
-
-    def h(table, *summed):
-        return row_entropy(table.sum(summed).reshape(len(table), -1))
-
-    def information(t):
-        return h(t, 1) + h(t, 2) - h(t)
-
-    def pointwise(t):
-        return np.log(shares(t, (1, 2)) / shares(t.sum(1))[:, None] / shares(t.sum(2))[..., None])
-
-    def miller_madow(t):
-        rows, columns, cells = ((x > 0).reshape(len(t), -1).sum(1) for x in (t.sum(2), t.sum(1), t))
-        return information(t) + (rows + columns - cells - 1) / (2 * t.sum((1, 2)))
-
-    rows = [
-        ("Joint entropy", info.joint_entropy, h, table),
-        ("Conditional entropy", info.conditional_entropy, lambda t: h(t) - h(t, 2), table),
-        ("Mutual information", info.mutual_information, information, table),
-        (
-            "Normalised MI",
-            info.normalized_mutual_information,
-            lambda t: 2 - 2 * h(t) / (h(t, 1) + h(t, 2)),
-            table,
-        ),
-        ("Pointwise MI", info.pointwise_mutual_information, pointwise, table),
-        (
-            "Miller–Madow MI",
-            info.estimate_mutual_information,
-            miller_madow,
-            np.floor(3000 * table),
-        ),
-        (
-            "Conditional MI",
-            info.conditional_mutual_information,
-            lambda t: h(t, 1) + h(t, 2) - h(t) - h(t, 1, 2),
-            cube,
-        ),
-        (
-            "Total correlation",
-            lambda t: info.total_correlation(t, axis=(1, 2, 3)),
-            lambda t: h(t, 1, 2) + h(t, 1, 3) + h(t, 2, 3) - h(t),
-            cube,
-        ),
-    ]
-    for name, ours, peer, data in rows:
-        shape = " × ".join(f"{n:,}" for n in data.shape)
-        compare(f"{name}, {shape}", ours, {"SciPy/NumPy": peer}, data)
-
-
-def samples(scale):
-    X, y = categories(int(2_000_000 * scale), 1)
-    crosstab = {"SciPy": lambda *columns: stats.contingency.crosstab(*columns).count}
-    compare(f"Contingency, {len(y):,} × 2", info.contingency, crosstab, X[:, 0], y)
-    X, y = categories(200, int(2000 * scale))
-    compare(f"Information gain, 200 × {X.shape[1]:,}", info.information_gain, gain_peers(), X, y)
-    X, y = categories(int(20_000 * scale), 40)
-    peers = {"scikit-learn": lambda X: np.array([gain_peers()["scikit-learn"](X, x) for x in X.T])}
-    if importlib.util.find_spec("fast_select"):
-        from fast_select.mutual_information import calculate_mi_matrices
-
-        calculate_mi_matrices(X[:10], y[:10])  # compiles
-        peers = {"fast-select": lambda X: calculate_mi_matrices(X, y, unit="nat")[1]} | peers
-    compare(f"All-pairs MI, {len(X):,} × 40", info.pairwise_mutual_information, peers, X)
+def _sparse_counts(bench):
+    y = categories(20_000, 0, bench)[1]
     X = scipy.sparse.random(len(y), 1000, density=0.01, format="csr", random_state=0)
     X.data = np.ceil(3 * X.data)
-    peer = {"scikit-learn": gain_peers()["scikit-learn"]}
-    compare(f"Information gain, sparse {len(y):,} × 1,000", info.information_gain, peer, X, y)
+    return X, y
 
 
-GROUPS = {group.__name__: group for group in (headline, small, distributions, tables, samples)}
+def _as_counts(p):
+    return [np.floor(3000 * p)]
 
 
-def main(groups=GROUPS, scale=1.0):
-    with jax.enable_x64(True):
-        for group in groups:
-            GROUPS[group](scale)
+def traced(name, make, transform, ours, theirs):
+    peers = {"JAX by hand": jax.jit(transform(theirs))}
+    return partial(compare, name, make, jax.jit(transform(ours)), peers)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="*", help=", ".join(GROUPS))
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the sizes")
-    arguments = parser.parse_args()
-    print(HEADER)
-    main(arguments.groups or GROUPS, arguments.scale)
+def row(name, make, ours, peers, **options):
+    return partial(compare, name, make, ours, peers, **options)
+
+
+def numpy_row(name, make, ours, peer):
+    return row(name, make, ours, {"NumPy": peer})
+
+
+ONE, TWO, TABLES, CUBES = batches(1), batches(2), batches(1, 25, 40), batches(1, 10, 10, 10)
+_entropy = partial(row, "Entropy", ours=jaxent.entropy, peers=formulas.entropy)
+_kl = partial(row, "KL", ours=jaxent.kl_divergence, peers=formulas.entropy)
+_js = partial(row, "Jensen–Shannon", ours=jaxent.js_divergence, peers=formulas.js)
+_gain = partial(
+    row,
+    "Information gain",
+    ours=jaxent.information_gain,
+    peers={
+        "scikit-learn": formulas.scikit_learn_gain,
+        "fast-select": formulas.fast_select_gain,
+        "NumPy": formulas.gain,
+    },
+)
+
+WORKLOADS = {
+    "entropy": _entropy(ONE, jax_input=True),
+    "entropy-float32": _entropy(ONE, dtype=np.float32),
+    "entropy-small": _entropy(ten_numbers(1, 10)),
+    "entropy-axis": row("Entropy on axis 0", ONE, partial(jaxent.entropy, axis=0), stats.entropy),
+    "entropy-logits": row(
+        "Entropy of logits",
+        batches(1, change=lambda p: [np.log(p)]),
+        lambda z: jaxent.entropy(jaxent.Logits(z)),
+        lambda z: formulas.entropy(special.softmax(z, -1)),
+    ),
+    "entropy-vmap": traced(
+        "Entropy under `jit(vmap)`", ONE, jax.vmap, jaxent.entropy, formulas.jax_entropy
+    ),
+    "kl": _kl(TWO, jax_input=True),
+    "kl-float32": _kl(TWO, dtype=np.float32),
+    "kl-small": _kl(ten_numbers(2, 10)),
+    "kl-near": row(
+        "KL of nearly equal rows",
+        batches(2, change=lambda p, q: (p, p + 1e-4 * q)),
+        jaxent.kl_divergence,
+        formulas.entropy,
+    ),
+    "kl-grad": traced(
+        "KL under `jit(grad)`",
+        TWO,
+        lambda kl: jax.grad(lambda p, q: kl(p, q).sum(), 1),
+        jaxent.kl_divergence,
+        formulas.jax_kl,
+    ),
+    "kl-pairwise": row(
+        "Pairwise KL of two sets",
+        _two_sets,
+        jaxent.pairwise_kl,
+        {"`rel_entr` loop": formulas.pairwise_kl},
+    ),
+    "js": _js(TWO),
+    "js-small": _js(ten_numbers(2, 10)),
+    "cross-entropy": row(
+        "Cross entropy", TWO, jaxent.cross_entropy, lambda p, q: -special.xlogy(p, q).sum(-1)
+    ),
+    "perplexity": row("Perplexity", ONE, jaxent.perplexity, lambda p: np.exp(formulas.entropy(p))),
+    "renyi-entropy": numpy_row(
+        "Rényi entropy", ONE, partial(jaxent.renyi_entropy, order=1.5), lambda p: -formulas.renyi(p)
+    ),
+    "renyi-divergence": numpy_row(
+        "Rényi divergence", TWO, partial(jaxent.renyi_divergence, order=1.5), formulas.renyi
+    ),
+    "tsallis": numpy_row(
+        "Tsallis entropy",
+        ONE,
+        partial(jaxent.tsallis_entropy, order=1.5),
+        lambda p: 2 - 2 * (p**1.5).sum(-1),
+    ),
+    "chao-shen": numpy_row(
+        "Chao–Shen entropy",
+        batches(1, change=_as_counts),
+        jaxent.estimate_entropy,
+        formulas.chao_shen,
+    ),
+    "joint-entropy": row("Joint entropy", TABLES, jaxent.joint_entropy, h),
+    "conditional-entropy": row(
+        "Conditional entropy", TABLES, jaxent.conditional_entropy, lambda t: h(t) - h(t, 2)
+    ),
+    "mi": row("Mutual information", TABLES, jaxent.mutual_information, formulas.information),
+    "mi-small": row(
+        "Mutual information",
+        ten_numbers(1, 2, 5),
+        jaxent.mutual_information,
+        lambda t: special.rel_entr(t, np.outer(t.sum(1), t.sum(0))).sum(),
+    ),
+    "mi-normalised": row(
+        "Normalised MI",
+        TABLES,
+        jaxent.normalized_mutual_information,
+        lambda t: 2 - 2 * h(t) / (h(t, 1) + h(t, 2)),
+    ),
+    "mi-pointwise": numpy_row(
+        "Pointwise MI", TABLES, jaxent.pointwise_mutual_information, formulas.pointwise
+    ),
+    "mi-miller-madow": row(
+        "Miller–Madow MI",
+        batches(1, 25, 40, change=_as_counts),
+        jaxent.estimate_mutual_information,
+        formulas.miller_madow,
+    ),
+    "mi-conditional": row(
+        "Conditional MI",
+        CUBES,
+        jaxent.conditional_mutual_information,
+        lambda t: h(t, 1) + h(t, 2) - h(t) - h(t, 1, 2),
+    ),
+    "total-correlation": row(
+        "Total correlation",
+        CUBES,
+        partial(jaxent.total_correlation, axis=(1, 2, 3)),
+        lambda t: h(t, 1, 2) + h(t, 1, 3) + h(t, 2, 3) - h(t),
+    ),
+    "contingency": row(
+        "Contingency of two columns",
+        _two_columns,
+        jaxent.contingency,
+        {
+            "SciPy": lambda x, y: stats.contingency.crosstab(x, y).count,
+            "NumPy": lambda x, y: formulas.counted(x[:, None], y)[0],
+        },
+    ),
+    "gain": _gain(partial(categories, 100_000, 200)),
+    "gain-small": _gain(partial(categories, 14, 4)),
+    "gain-sparse": row(
+        "Information gain, sparse",
+        _sparse_counts,
+        jaxent.information_gain,
+        {"scikit-learn": formulas.scikit_learn_gain},
+    ),
+    "mi-pairwise": row(
+        "Pairwise MI",
+        lambda bench: categories(20_000, 40, bench)[:1],
+        jaxent.pairwise_mutual_information,
+        {"fast-select": formulas.fast_select_pairs, "NumPy": formulas.all_pairs},
+    ),
+}

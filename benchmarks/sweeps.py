@@ -1,30 +1,34 @@
-"""Many small problems that share their features. Errors are the largest miss of any moment."""
+"""Many problems in one call: `jit(vmap(...))`, keeping the weights, unless a row says otherwise."""
 
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from scipy import optimize, special
+from scipy import special
 
 import jaxent
-from benchmarks.harness import Peer, correlated
+from benchmarks import by_hand, classifiers
+from benchmarks.harness import correlated, dimensions, objective_gap
+from benchmarks.peers import Peer
 
 
-def solution(features, targets):
-    return jaxent.solve(jaxent.moment_problem(features, targets))
+def solution(features, targets, prior=None):
+    return jaxent.solve(jaxent.moment_problem(features, targets, prior=prior))
 
 
-def weights(features, targets):
-    return solution(features, targets).weights
+def weights(features, targets, prior=None):
+    return solution(features, targets, prior).weights
 
 
-def swept(function):
-    return jax.jit(jax.vmap(function, (None, 0)))
+def swept(function, axes=(None, 0)):
+    return jax.jit(jax.vmap(function, axes))
 
 
-def means(features, w):
-    return special.softmax(np.asarray(w) @ features.T, -1) @ features
+def means(features, w, prior=1.0):
+    w = np.asarray(w, float)
+    if features.ndim == 3:
+        return np.array([means(*member) for member in zip(features, w, strict=False)])
+    return special.softmax(w @ features.T + np.log(prior), -1) @ features
 
 
 def tilted(outcomes, size, members):
@@ -33,93 +37,64 @@ def tilted(outcomes, size, members):
     return correlated(rng, outcomes, size), rng.normal(0, 0.7 / size**0.5, (members, size))
 
 
-def bare_newton(features, target, tol, max_steps=20):
-    w = np.zeros(len(target))
-    for _ in range(max_steps):
-        scores = features @ w
-        p = np.exp(scores - scores.max())
-        p /= p.sum()
-        mean = p @ features
-        if np.abs(target - mean).max() < tol:
-            return w
-        try:
-            w = w + np.linalg.solve(
-                (features.T * p) @ features - np.outer(mean, mean), target - mean
-            )
-        except np.linalg.LinAlgError:
-            break
-    return np.full_like(w, np.nan)
+def setup(bench, size=10, members=4096):
+    features, w = tilted(bench.size(1000, 10 * size), size, 64 * bench.size(members // 64))
+    return features, w, f"{dimensions(features)}, {len(w):,} members"
 
 
-def lbfgsb(features, target, tol):
-    def loss(w):
-        scores = features @ w
-        top = scores.max()
-        p = np.exp(scores - top)
-        total = p.sum()
-        return top + np.log(total) - w @ target, p @ features / total - target
-
-    options = {"gtol": tol, "ftol": 0}
-    start = np.zeros(len(target))
-    return optimize.minimize(loss, start, jac=True, method="L-BFGS-B", options=options).x
+def miss(features, targets, result, prior=None):
+    """The largest miss of any moment, over as many members as `result` holds."""
+    w = np.asarray(getattr(result, "weights", result)).reshape(-1, features.shape[-1])
+    found = means(features, w, 1.0 if prior is None else prior[: len(w)])
+    return np.abs(found - np.atleast_2d(targets)[: len(w)]).max()
 
 
-@jax.jit
-@partial(jax.vmap, in_axes=(None, 0, None))
-def optimistix_newton(features, target, tol):
-    import lineax
-    import optimistix
-
-    return optimistix.root_find(
-        lambda w, _: jax.nn.softmax(features @ w) @ features - target,
-        optimistix.Newton(rtol=tol, atol=tol, linear_solver=lineax.Cholesky()),
-        jnp.zeros_like(target),
-        tags=frozenset({lineax.positive_semidefinite_tag}),
-        max_steps=20,
-        throw=False,
-    ).value
+def _on_first(count, name, run, data, axes, **options):
+    """A peer that is timed on the first `count` members."""
+    members = len(data[axes.index(0)])
+    some = [x if axis is None else x[:count] for x, axis in zip(data, axes, strict=True)]
+    return Peer(name, lambda tol: run(tol, *some), share=min(1, count / members), **options)
 
 
-def peers(features, targets):
-    def on_first(count, name, run, **options):
-        some = targets[:count]
-        name += f" (from {len(some):,} members)" if len(some) < len(targets) else ""
-        return Peer(name, partial(run, features, some), share=len(some) / len(targets), **options)
+def looped(name, fit, data, axes=(None, 0), count=200):
+    def run(tol, *some):
+        columns = [[x] * count if axis is None else x for x, axis in zip(some, axes, strict=True)]
+        return np.array([fit(tol, *member) for member in zip(*columns, strict=False)])
 
-    def loop(fit):
-        return lambda features, some, tol: np.array([fit(features, t, tol) for t in some])
+    return _on_first(count, f"{name} loop", run, data, axes)
 
+
+def mapped(fit, data, axes=(None, 0)):
     # optimistix holds members × outcomes × features numbers, several times over.
-    work = 2**29 if jax.default_backend() == "cpu" else 2**35
-    batch = max(16, work // (features.size * features.shape[1]))
+    outcomes, size = data[0].shape[-2:]
+    count = max(16, 2 ** (27 if jax.default_backend() == "cpu" else 35) // (outcomes * size**2))
+    run = swept(fit, (None, *axes))
+    return _on_first(count, "optimistix", run, data, axes, needs="optimistix", compiles=True)
+
+
+def peers(data, axes=(None, 0)):
     return [
-        on_first(200, "NumPy Newton loop", loop(bare_newton)),
-        on_first(100, "SciPy L-BFGS-B loop", loop(lbfgsb)),
-        on_first(batch, "optimistix", optimistix_newton, needs="optimistix", compiles=True),
+        looped("NumPy Newton", by_hand.newton, data, axes),
+        looped("SciPy L-BFGS-B", by_hand.lbfgsb, data, axes, count=50),
+        mapped(by_hand.optimistix_newton, data, axes),
     ]
 
 
-def _setup(bench, size=10, members=4096):
-    features, w = tilted(bench.size(1000, 5 * size), size, bench.size(members, 10))
-    return features, w, f"{len(features):,} × {size}, {len(w):,} members"
-
-
-def _miss(features, targets, result):
-    w = np.asarray(getattr(result, "weights", result))
-    return np.abs(means(features, w) - targets[: len(w)]).max()
-
-
-def equalities(bench, whole=False, **shape):
-    features, w, label = _setup(bench, **shape)
+def equalities(bench, dtype=np.float64, forms=False, **shape):
+    features, w, label = setup(bench, **shape)
     targets = means(features, w)
-    rows = {f"Sweep, {label}": partial(swept(weights), features, targets)}
-    if whole:
-        rows[f"Sweep, {label}, whole Solution"] = partial(swept(solution), features, targets)
-    bench.compare(rows, partial(_miss, features, targets), peers(features, targets))
+    data = features.astype(dtype), targets.astype(dtype)
+    rows = {f"Targets, {label}": partial(swept(weights), *data)}
+    if forms:
+        plain, grid = jax.vmap(weights, (None, 0)), targets.reshape(-1, 64, w.shape[1])
+        rows["The same, whole `Solution`"] = partial(swept(solution), *data)
+        rows["The same, `vmap` without `jit`"] = partial(plain, *data)
+        rows["The same, nested `vmap`"] = partial(swept(plain), features, grid)
+    bench.compare(rows, partial(miss, features, targets), peers(data), dtype)
 
 
 def infeasible(bench):
-    features, w, label = _setup(bench)
+    features, w, label = setup(bench)
     targets, centre = means(features, w), features.mean(0)
     # Beyond the furthest outcome in some direction, though seldom beyond a feature's own range.
     lost = np.arange(len(w)) % 10 == 9
@@ -129,56 +104,78 @@ def infeasible(bench):
         result, refused = np.asarray(result), lost[: len(result)]
         if not np.isnan(result[refused]).all():
             return np.inf
-        return _miss(features, targets[~lost], result[~refused])
+        return miss(features, targets[~lost], result[~refused])
 
-    rows = {f"Sweep, {label}, a tenth infeasible": partial(swept(weights), features, targets)}
-    bench.compare(rows, error, peers(features, targets)[:1])
+    rows = {f"A tenth infeasible, {label}": partial(swept(weights), features, targets)}
+    bench.compare(rows, error, [looped("NumPy Newton", by_hand.newton, (features, targets))])
 
 
 def bounds(bench):
-    features, w, label = _setup(bench)
-    # Bounds built from the optimality conditions, so that the answer is known.
+    features, w, label = setup(bench)
+    # Bounds built from the optimality conditions, so that the answer is known. Half of them bind.
     w *= np.random.default_rng(1).random(w.shape) < 0.5
     targets = means(features, w)
-    limits = np.stack([targets - 0.1 * (w <= 0), targets + 0.1 * (w >= 0)], 1)
+    data = features, np.stack([targets - 0.1 * (w <= 0), targets + 0.1 * (w >= 0)], 1)
     run = swept(lambda features, limits: weights(features, jaxent.between(*limits)))
     bench.compare(
-        {f"Sweep over bounds, {label}": partial(run, features, limits)},
-        partial(_miss, features, targets),
-        baselines={"jaxent, exact targets": partial(swept(weights), features, targets)},
+        {f"Bounds, {label}": partial(run, *data)},
+        partial(miss, features, targets),
+        [looped("SciPy L-BFGS-B", by_hand.lbfgsb_between, data, count=50)],
     )
 
 
-def compare_gradient(bench, workload, fit, features, w):
-    """The gradient of Σw in the targets, which is Cov(f)⁻¹·1, against the fit alone."""
-    targets = means(features, w)
-    gradient = jax.jit(jax.grad(lambda *data: fit(*data).sum(), 1))
+def priors(bench):
+    features, w, label = setup(bench)
+    prior = np.random.default_rng(1).dirichlet(np.full(len(features), 2), len(w))
+    data, axes = (features, means(features, w[0]), prior), (None, None, 0)
+    rows = {f"Priors, {label}": partial(swept(weights, axes), *data)}
+    bench.compare(rows, partial(miss, *data[:2], prior=prior), peers(data, axes))
 
-    def error(result):
-        pairs = zip(np.atleast_2d(w)[:100], np.atleast_2d(result), strict=False)
-        products = [
-            np.cov(features.T, aweights=special.softmax(features @ v), ddof=0) @ g for v, g in pairs
-        ]
-        return np.abs(np.array(products) - 1).max()
 
+def bootstrap(bench):
+    features, w, label = setup(bench)
+    total = 5 * len(features)
+    counts = np.random.default_rng(1).multinomial(total, by_hand.tilt(features, w[0])[0], len(w))
+    data = features, counts @ features / total  # the peers are spared this product
+    run = swept(lambda f, counts: jaxent.solve(jaxent.moment_problem(f, counts=counts)).weights)
+    rows = {f"Counts (a bootstrap), {label}": partial(run, features, counts)}
+    bench.compare(rows, partial(miss, *data), peers(data))
+
+
+def own_features(bench):
+    shared, w, label = setup(bench, members=1024)
+    features = correlated(np.random.default_rng(1), len(w), *shared.shape)
+    data, axes = (features, means(features, w)), (0, 0)
+    rows = {f"Features, {label}": partial(swept(weights, axes), *data)}
+    bench.compare(rows, partial(miss, *data), peers(data, axes))
+
+
+def penalties(bench):
+    X, y = classifiers.table(bench.size(5000, 200), 20, 3)
+    l2 = np.geomspace(1, 1e-4, 64)
+
+    def fit(X, y, l2):
+        return jaxent.solve(jaxent.classification_problem(X, y, n_classes=3, l2=l2)).weights
+
+    run = partial(swept(fit, (None, None, 0)), X, y, l2)
+    path = partial(classifiers.warm_started, X, y, l2)
     bench.compare(
-        {workload: partial(gradient, features, targets)},
-        error,
-        baselines={"jaxent, no gradient": partial(fit, features, targets)},
+        {f"`l2` of a classifier, {dimensions(X)} × 3, {len(l2)} members": run},
+        objective_gap(classifiers.path_loss(X, y, "l2", l2), partial(path, "newton-cg", 1e-12)),
+        classifiers.scikit_learn(path, classifiers.SMALL_HESSIAN, ", warm-started"),
     )
-
-
-def gradient(bench):
-    features, w, label = _setup(bench)
-    compare_gradient(bench, f"Gradient of a sweep, {label}", swept(weights), features, w)
 
 
 WORKLOADS = {
-    "sweep-plain": partial(equalities, whole=True),
+    "sweep-plain": partial(equalities, forms=True),
+    "sweep-float32": partial(equalities, dtype=np.float32),
     "sweep-k2": partial(equalities, size=2),
     "sweep-k30": partial(equalities, size=30),
     "sweep-k100": partial(equalities, size=100, members=512),
     "sweep-infeasible": infeasible,
     "sweep-bounds": bounds,
-    "sweep-grad": gradient,
+    "sweep-priors": priors,
+    "sweep-counts": bootstrap,
+    "sweep-features": own_features,
+    "sweep-penalties": penalties,
 }
