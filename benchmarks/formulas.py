@@ -85,7 +85,8 @@ def fast_select_gain(X, y):
 def fast_select_pairs(X):
     from fast_select.mutual_information import calculate_mi_matrices
 
-    return calculate_mi_matrices(X, X[:, 0], unit="nat")[1]
+    pairs = calculate_mi_matrices(X, X[:, 0], unit="nat")[1]  # with an empty diagonal
+    return pairs + np.diag(entropy(counted(X, np.zeros(len(X), int))[..., 0]))
 
 
 def jax_entropy(p):

@@ -1,7 +1,6 @@
 """What every workload shares: its options, the comparison, and ways to judge an answer."""
 
 import dataclasses
-import functools
 
 import jax
 import numpy as np
@@ -29,17 +28,21 @@ def dimensions(array):
 def objective_gap(loss, tight):
     """The relative error in `loss(w)`, which returns the objective and its optimality residual.
 
-    The optimum comes from `tight()`, and is trusted only if `loss` finds it stationary.
+    The optimum is the first answer if `loss` finds that stationary, which spares a compilation.
+    Otherwise it is `tight()`, which must pass the same test.
     """
+    optimum = None
 
-    @functools.cache
-    def optimum():
-        value, residual = loss(np.asarray(tight()))
-        if not residual < 1e-8:
-            raise RuntimeError(f"The reference fit is not optimal: its residual is {residual:.1e}.")
-        return value
+    def error(w):
+        nonlocal optimum
+        value, residual = loss(np.asarray(w, float))
+        if optimum is None:
+            optimum, residual = (value, residual) if residual < 1e-8 else loss(np.asarray(tight()))
+            if not residual < 1e-8:
+                raise RuntimeError(f"The reference fit has a residual of {residual:.1e}.")
+        return np.max(np.abs(value / optimum - 1))
 
-    return lambda w: np.max(np.abs(loss(np.asarray(w, float))[0] / optimum() - 1))
+    return error
 
 
 def distance_from(answer):
@@ -74,7 +77,6 @@ class Bench:
         with jax.enable_x64(dtype == np.float64):
             for label, run in rows.items():
                 ours, result = measure(run)
-                # At once, so that a reference fit finds the solver still compiled.
                 measured[label + suffix] = ours, error(result)
             times, failures = race(peers if self.peers else (), error, bar)
         for label, (ours, miss) in measured.items():

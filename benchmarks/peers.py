@@ -27,6 +27,8 @@ class Peer:
     share: float = 1.0  # the part of the workload that `run` does
     compiles: bool = False
     checked: bool = True
+    # NumPy's and SciPy's BLAS threads can fight each other, so one is tried before the default.
+    threads: tuple = (1, None)
 
 
 def direct(name, run, **options):
@@ -60,28 +62,39 @@ def _blas_threads(count):
     return threadpool_limits(count, "blas")
 
 
+def _attempt(peer, run, threads, limit):
+    """`clock`, or None if that takes too long."""
+    limit = 0 if peer.compiles else limit  # an interrupted JAX call would keep running
+    with contextlib.suppress(_OutOfTime), _blas_threads(threads), _time_limit(limit):
+        return clock(run)
+
+
+def _best_time(peer, run, elapsed, threads):
+    """`elapsed` was seen with the first of these thread counts."""
+    times = []
+    for count in threads:
+        seen = _attempt(peer, run, count, 1.5 * elapsed + 0.1) if times else (elapsed,)
+        if seen:
+            with _blas_threads(count):
+                times.append(best(run, seen[0], BUDGET / len(threads)))
+    return min(times)
+
+
 def _climb(peer, error, bar, limit):
     """Seconds at the loosest tolerance that is accurate, or in words why there is none."""
     importlib.import_module(peer.needs)
     if peer.compiles:
         clock(partial(peer.run, peer.ladder[0]))
-    # NumPy's and SciPy's BLAS threads can fight each other, so one thread is tried as well.
-    threads, ladder = [None, 1], list(peer.ladder)
+    threads, ladder = list(peer.threads), list(peer.ladder)
     while threads and ladder:
         run = partial(peer.run, ladder[0])
-        try:
-            # An interrupted JAX call would keep running beside the next peer.
-            with _blas_threads(threads[0]), _time_limit(0 if peer.compiles else limit):
-                elapsed, result = clock(run)
-        except _OutOfTime:
+        if not (seen := _attempt(peer, run, threads[0], limit)):
             threads.pop(0)
             continue
+        elapsed, result = seen
         miss = error(result) if peer.checked else 0
         if miss <= bar:
-            for count in threads:
-                with _blas_threads(count):
-                    elapsed = best(run, elapsed, BUDGET / len(threads))
-            return elapsed / peer.share
+            return _best_time(peer, run, elapsed, threads) / peer.share
         if elapsed > limit:
             break
         ladder.pop(0)
@@ -97,7 +110,7 @@ def race(peers, error, bar):
     """
     times, failures = {}, []
     for peer in peers:
-        limit = max(1, 2 * peer.share * min(times.values(), default=45))
+        limit = max(1, 2 * peer.share * min(times.values(), default=30))
         try:
             with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
                 outcome = _climb(peer, error, bar, limit)

@@ -57,6 +57,6 @@ def compare(bench, name, X, y, solver, steps=10):
         train = getattr(maxent, f"train_maxent_classifier_with_{algorithm.lower()}")
         # It takes one step fewer than max_iter.
         run = partial(train, tokens, trace=0, encoding=kind.train(tokens), max_iter=steps + 1)
-        yield direct("NLTK", lambda: run().weights(), needs="nltk", checked=False)
+        yield direct("NLTK", lambda: run().weights(), needs="nltk", checked=False, threads=(None,))
 
     bench.compare({f"{algorithm}, {name}, {len(y):,} rows, {steps} steps": ours}, error, nltk())

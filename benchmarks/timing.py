@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jax
 
-BUDGET = 0.7  # seconds of warm calls, for jaxent and for each peer
+BUDGET = 0.5  # seconds of warm calls, for jaxent and for each peer
 LONG = 5.0  # a call of this many seconds is steady enough not to be repeated
 
 
