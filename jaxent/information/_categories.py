@@ -12,6 +12,8 @@ from jaxent.information._engine import BLOCK
 
 Locate = Callable[[int], str]  # names the entry at a flat position, for messages
 
+LONG = 2**13  # from this many samples, a NumPy call for each column costs little
+
 
 def as_categories(data: Any) -> Any:
     """An array in which distinct values stay distinct. pandas and sparse data stay as they are."""
@@ -65,9 +67,8 @@ def _encode_objects(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     def order(item: Any) -> tuple[str, Any]:
         if _is_missing(item):
             return "?", 0
-        return "" if isinstance(item, numbers.Real | np.bool_) else type(item).__name__.strip(
-            "_"
-        ), item
+        is_number = isinstance(item, numbers.Real | np.bool_)
+        return "" if is_number else type(item).__name__.strip("_"), item
 
     ranks = {item: rank for rank, item in enumerate(sorted(set(items), key=order))}
     codes = np.fromiter(map(ranks.__getitem__, items), np.intp, len(items))
@@ -126,6 +127,8 @@ def encode_columns(X: Any) -> Iterator[tuple[np.ndarray, int]]:
     else:
         names = list(range(n_columns))
     columns, width = _transpose(X), max(1, BLOCK // 2 // n_samples)
+    if columns.itemsize == 1 and n_samples >= LONG:  # few categories: these are counted together
+        width = max(4, 8 * BLOCK // n_samples)
     for start in range(0, n_columns, width):
         group = slice(start, start + width)
         codes, levels = encode(columns[group], partial(_entry, names[group], n_samples))

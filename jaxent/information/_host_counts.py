@@ -3,11 +3,13 @@
 NumPy counts in 64 bits whatever JAX's mode, and needs no compilation for a new alphabet.
 """
 
+import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxent.information._categories import compact, encode
+from jaxent.information._categories import LONG, compact, encode
 
 
 class Label(NamedTuple):
@@ -37,7 +39,8 @@ def _occupied(keys: np.ndarray, size: int, weights: np.ndarray | None) -> tuple[
 
 def _row_masses(rows: np.ndarray, masses: np.ndarray) -> np.ndarray:
     """For each cell, the mass of its row. `rows` is sorted."""
-    ranks = np.cumsum(np.diff(rows, prepend=rows[:1]) > 0)
+    ranks = np.zeros(len(rows), np.intp)
+    np.cumsum(rows[1:] > rows[:-1], out=ranks[1:])
     return np.bincount(ranks, masses)[ranks]
 
 
@@ -56,9 +59,30 @@ def _scores(cells: tuple[np.ndarray, ...], n_columns: int, total: float) -> np.n
     return np.stack([gain.clip(0, entropy), entropy])
 
 
-def dense_scores(codes: np.ndarray, size: int, label: Label) -> np.ndarray:
-    """`_scores` for codes [columns, N] that are less than `size`."""
-    n_columns, n_classes = len(codes), len(label.masses)
+def _count_together(codes: np.ndarray, size: int, label: Label) -> Iterator[np.ndarray]:
+    """Each column's table [size, classes], as a margin of the joint table of them all."""
+    keys = label.codes.astype(np.uint16)
+    for column in codes:
+        keys *= size
+        np.add(keys, column, out=keys, casting="unsafe")
+    joint: np.ndarray = np.bincount(keys, label.weights, len(label.masses) * size ** len(codes))
+    for _ in codes:
+        joint = joint.reshape(len(label.masses), size, -1)
+        yield joint.sum(2).T
+        joint = joint.sum(1)
+
+
+def _cells(codes: np.ndarray, size: int, label: Label) -> tuple[np.ndarray, ...]:
+    """`_occupied` for the table [columns, size, classes]."""
+    (n_columns, n_samples), n_classes = codes.shape, len(label.masses)
+    room = min(n_samples // 4, 2**15)  # for the cells of a joint table
+    if n_samples >= LONG and size * n_classes <= room:
+        # Counting is most of the time, so one count serves several columns. Weights are summed in
+        # the label's order instead, which leaves a constant column no entropy from rounding.
+        depth = int(math.log(room / n_classes, max(size, 2))) if label.weights is None else 1
+        groups = np.split(codes, range(0, n_columns, depth)[1:])
+        masses = np.ravel([table for g in groups for table in _count_together(g, size, label)])
+        return np.flatnonzero(masses), masses[masses > 0]
     n_cells = n_columns * size * n_classes
     keys = codes.astype(np.min_scalar_type(-n_cells - 1), order="C")
     keys += (np.arange(n_columns) * size).astype(keys.dtype)[:, None]
@@ -67,7 +91,13 @@ def dense_scores(codes: np.ndarray, size: int, label: Label) -> np.ndarray:
     weights = label.weights
     if weights is not None and n_columns > 1:
         weights = np.tile(weights, n_columns)
-    cells, masses = _occupied(keys.ravel(), n_cells, weights)
+    return _occupied(keys.ravel(), n_cells, weights)
+
+
+def dense_scores(codes: np.ndarray, size: int, label: Label) -> np.ndarray:
+    """`_scores` for codes [columns, N] that are less than `size`."""
+    n_columns, n_classes = len(codes), len(label.masses)
+    cells, masses = _cells(codes, size, label)
     rows, classes = np.divmod(cells, n_classes)
     margins = _row_masses(rows, masses), label.masses[classes]
     return _scores((rows // size, masses, *margins), n_columns, label.total)

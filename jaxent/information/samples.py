@@ -58,7 +58,7 @@ def contingency(
     if len(sizes) != len(columns):
         raise ValueError(f"n_categories has length {len(sizes)}, for {len(columns)} columns.")
     n_samples = math.prod(named["columns[0]"].shape[:1])
-    weights = _as_weights(sample_weight, n_samples)
+    weights, dtype = _as_weights(sample_weight, n_samples)
     codes, levels = zip(
         *(
             _codes(column, name, n_samples, size)
@@ -68,7 +68,6 @@ def contingency(
     )
     shape = tuple(map(len, levels))
     check_table_size(shape)
-    dtype = float_dtype(*[] if weights is None else [weights])
     if is_traced(codes, weights):
         table = _traced_table(codes, shape, _for_tracing(weights, dtype))
     else:
@@ -116,8 +115,7 @@ def information_gain(
     X, base = as_categories(X), as_base(base)
     if X.ndim not in (1, 2):
         raise ValueError(f"X must have shape [N, d] or [N], but has shape {X.shape}.")
-    weights = _as_weights(sample_weight, X.shape[0])
-    dtype = float_dtype(*[] if weights is None else [weights])
+    weights, dtype = _as_weights(sample_weight, X.shape[0])
     weights = _rescaled(weights)
     labels, classes = _codes(as_categories(y), "y", X.shape[0], n_classes)
     if is_traced(X, labels, weights):
@@ -151,8 +149,7 @@ def pairwise_mutual_information(
         raise ValueError(f"X must have shape [N, d], but has shape {X.shape}.")
     n_samples, n_columns = X.shape
     check_table_size((n_columns, n_columns))
-    weights = _as_weights(sample_weight, n_samples)
-    dtype = float_dtype(*[] if weights is None else [weights])
+    weights, dtype = _as_weights(sample_weight, n_samples)
     weights = _rescaled(weights)
     if is_traced(X, weights):
         codes, size = _code_matrix(X, n_categories)
@@ -199,19 +196,19 @@ def _finish(nats: Array, base: Any, dtype: np.dtype) -> jax.Array:
     return jax.device_put(np.asarray(np.asarray(nats) / math.log(base or math.e), dtype))
 
 
-def _as_weights(sample_weight: Any, n_samples: int) -> Array | None:
+def _as_weights(sample_weight: Any, n_samples: int) -> tuple[Array | None, np.dtype]:
+    """The checked weights, and the dtype of a result that uses them."""
     if sample_weight is None:
-        return None
+        return None, float_dtype()
     weights = as_real(sample_weight, "sample_weight")
     if weights.shape != (n_samples,):
         raise ValueError(f"sample_weight has shape {weights.shape}, for {n_samples} samples.")
-    if is_traced(weights):
-        return weights
-    weights = np.asarray(weights)
-    check_weights(weights, "sample_weight")
-    if not weights.any():
-        raise ValueError("sample_weight has no mass: it is empty or all zero.")
-    return weights
+    if not is_traced(weights):
+        weights = np.asarray(weights)
+        check_weights(weights, "sample_weight")
+        if not weights.any():
+            raise ValueError("sample_weight has no mass: it is empty or all zero.")
+    return weights, float_dtype(weights)
 
 
 def _rescaled(weights: Array | None) -> Array | None:

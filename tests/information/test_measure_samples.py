@@ -98,6 +98,18 @@ def test_columns_in_several_groups_with_a_late_wide_value():
     assert_allclose(info.pairwise_mutual_information(X), want, rtol=1e-9)
 
 
+@pytest.mark.parametrize("n_categories", [2, 7, 200])
+def test_long_columns_that_are_counted_together(n_categories):
+    rng = np.random.default_rng(2)
+    y, weights = rng.integers(0, 3, (2, 9000))
+    X = (y[:, None] * np.arange(11) + rng.geometric(0.3, (9000, 11))) % n_categories - 100
+    X[:, 5] = -100
+    assert_allclose(info.information_gain(X, y), reference(X, y), rtol=1e-10, atol=1e-15)
+    want = reference(X.repeat(weights, 0), y.repeat(weights))
+    assert_allclose(info.information_gain(X, y, sample_weight=weights), want, 1e-10, 1e-15)
+    assert info.information_gain(X, y, sample_weight=rng.random(9000), ratio=True)[5] == 0
+
+
 def test_weak_dependence_keeps_its_digits():
     weights = [60000001, 39999999, 89999999, 60000001]
     got = info.information_gain([0, 0, 1, 1], [0, 1, 0, 1], sample_weight=weights)
