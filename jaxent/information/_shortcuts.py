@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from jaxent._arrays import Array, Logits
+from jaxent._arrays import Array, Logits, unfused
 from jaxent.information._exact import Given, support_of, underflow_level, values_of
 
 Axes = tuple[int, ...]
@@ -51,13 +51,8 @@ def _weigh(given: Given, axes: Axes) -> _Weights:
 
 
 def _sum(terms: Array, axes: Axes) -> Array:
-    """A sum, or NaN if it overflows.
-
-    The `where` also ends the fused pass. Without it XLA takes in the arithmetic that follows, and
-    runs six times slower on a CPU once there are more than about 16,000 members.
-    """
-    total = terms.sum(axes)
-    return jnp.where(jnp.isfinite(total), total, jnp.nan)
+    # Fused with the arithmetic that follows, a sum over many members is six times slower on a CPU.
+    return unfused(terms.sum(axes))
 
 
 def _mean(weights: _Weights, values: Array, axes: Axes) -> Array:
@@ -98,29 +93,37 @@ def cross_entropy(p: Given, q: Given, *, axes: Axes) -> Estimate:
     )
 
 
+def _kl_terms(p: Array, q: Array) -> Array:
+    """p log(p / q) − p + q, with an error in proportion to |p − q| instead of to p."""
+    tiny = jnp.finfo(p.dtype).tiny
+    ratio = p / (q + tiny)
+    return q * (ratio * jnp.log(ratio + tiny) - (ratio - 1))
+
+
+def _from_kl_terms(value: Array) -> Estimate:
+    # By Pinsker's inequality, Σ |p − q| is at most about the square root of the divergence.
+    return Estimate(value, jnp.finfo(value.dtype).eps + jnp.sqrt(value) + value)
+
+
 def kl(p: Given, q: Given, *, axes: Axes) -> Estimate:
     a, b = _weigh(p, axes), _weigh(q, axes)
+    if not isinstance(p, Logits) and not isinstance(q, Logits):
+        value = _sum(_kl_terms(p * jnp.expand_dims(b.total / a.total, axes), q), axes) / b.total
+        return _from_kl_terms(_unless_q_vanishes(p, q, axes, value))
     shift = jnp.log(b.total / a.total)
-    scale = 1 + jnp.abs(shift)
-    if isinstance(p, Logits) or isinstance(q, Logits):
-        log_ratio = a.finite_logs - b.finite_logs
-        scale += (type(p) is not type(q)) * a.log_size
-    else:
-        tiny = jnp.finfo(p.dtype).tiny
-        log_ratio = jnp.log(p / (q + tiny) + tiny)
-    value = _mean(a, log_ratio, axes) + shift
-    return Estimate(_unless_q_vanishes(p, q, axes, value), scale + jnp.abs(value))
+    value = _mean(a, a.finite_logs - b.finite_logs, axes) + shift
+    scale = 1 + jnp.abs(shift) + jnp.abs(value) + (type(p) is not type(q)) * a.log_size
+    return Estimate(_unless_q_vanishes(p, q, axes, value), scale)
 
 
 def js(p: Given, q: Given, *, axes: Axes) -> Estimate:
     a, b = (
         w.values * jnp.expand_dims(1 / w.total, axes) for w in (_weigh(p, axes), _weigh(q, axes))
     )
-    tiny = jnp.finfo(a.dtype).tiny
-    mixture = (a + b) / 2 + tiny
-    value = _sum(a * jnp.log(a / mixture + tiny) + b * jnp.log(b / mixture + tiny), axes) / 2
+    mixture = (a + b) / 2
+    value = _sum(_kl_terms(a, mixture) + _kl_terms(b, mixture), axes) / 2
     value = jnp.where(value > math.log(2), math.log(2) + 0 * value, value)
-    return Estimate(_unless_negative(p, axes, _unless_negative(q, axes, value)), 1 + value)
+    return _from_kl_terms(_unless_negative(p, axes, _unless_negative(q, axes, value)))
 
 
 def marginal_entropies(table: Given, terms: Sequence[tuple[int, Axes]], axes: Axes) -> Estimate:
