@@ -1,6 +1,7 @@
 """Runs a measure over a batch: by its shortcut where that is accurate, and exactly elsewhere."""
 
 import dataclasses
+import enum
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import AxisType
 
 from jaxent._arrays import Array
 from jaxent.information._exact import Given, is_valid, normalize, values_of, with_slopes
@@ -16,6 +18,7 @@ from jaxent.information._shortcuts import Axes, Estimate
 
 BLOCK = 2**18  # entries worked on at a time, so that intermediate results stay in cache
 LARGE = 4 * BLOCK
+SMALL = 2048  # up to this many entries, a shortcut only adds compilation
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,29 +28,59 @@ class Measure:
     Attributes:
         exact: The definition, for a single `Distribution` of each operand. Gives the derivatives.
         shortcut: An `Estimate` for a whole batch of operands as they were given.
-        smooth_shortcut: Take the derivatives from the shortcut instead.
+        pairwise: Compares every row of one matrix with every row of another. The derivatives come
+            from the shortcut, as those of `exact` would need memory for every pair's outcomes.
+        pointwise: Gives a value for each outcome.
         of_counts: The operand must hold whole numbers, and reaches `exact` unnormalised.
     """
 
     exact: Callable[..., Array]
     shortcut: Callable[..., Estimate] | None = None
-    smooth_shortcut: bool = False
+    pairwise: bool = False
+    pointwise: bool = False
     of_counts: bool = False
 
 
+# TRACED can be differentiated and mapped. DRAFT leaves NaN where the shortcut is in doubt.
+Mode = enum.Enum("Mode", ["TRACED", "CONCRETE", "DRAFT"])
+
+
 def run(
-    measure: Measure, givens: Sequence[Given], parameters: Sequence[Array], axes: Axes, traced: bool
+    measure: Measure, givens: Sequence[Given], parameters: Sequence[Array], axes: Axes, mode: Mode
 ) -> Array:
     """The measure of each member of a batch. The operands have equal rank; `axes` are negative."""
-    if measure.shortcut is None or not all(x.size for x in jax.tree.leaves(givens)):
+    compute = functools.partial(_run, measure, axes, mode)
+    shardings = [jax.typeof(x).sharding for x in jax.tree.leaves(givens)]
+    mesh = next((s.mesh for s in shardings if AxisType.Explicit in s.mesh.axis_types), None)
+    if mesh is None:
+        return compute(givens, parameters)
+    # The compiler places the intermediate results; each axis of the result follows an operand.
+    spec: dict[int, Any] = {}
+    for sharding in shardings:
+        for axis, name in enumerate(sharding.spec, -values_of(givens[0]).ndim):
+            if (measure.pointwise or axis not in axes) and not spec.get(axis):
+                spec[axis] = None if name in spec.values() else name
+    with jax.sharding.use_abstract_mesh(mesh):
+        placed = jax.sharding.auto_axes(
+            compute, axes=mesh.explicit_axes, out_sharding=jax.P(*spec.values())
+        )
+        return placed(givens, parameters)
+
+
+def _run(
+    measure: Measure, axes: Axes, mode: Mode, givens: Sequence[Given], parameters: Sequence[Array]
+) -> Array:
+    if measure.shortcut is None or not _size(givens):
         return _all_exact(measure, axes, givens, parameters)
-    if measure.smooth_shortcut:
-        estimate = measure.shortcut(*givens, axes=axes)
-        exact = functools.partial(_exact, measure, ())
-        value = _repair(lax.stop_gradient(estimate), exact, lax.stop_gradient(givens), axes)
-        return with_slopes(value, estimate.value)
-    if not traced:
+    if mode is Mode.DRAFT:
+        estimate = measure.shortcut(*givens, *parameters, axes=axes)
+        return _where(_trusted(measure, estimate), estimate.value, jnp.nan)
+    if mode is Mode.CONCRETE:
         return _values(measure, axes, givens, parameters)
+    if measure.pairwise:
+        estimate = measure.shortcut(*givens, axes=axes)
+        value = _repair(measure, axes, *lax.stop_gradient((givens, parameters, estimate)))
+        return with_slopes(value, estimate.value)
 
     @jax.custom_batching.custom_vmap
     def values(givens: Sequence[Given], parameters: Sequence[Array]) -> Array:
@@ -72,14 +105,24 @@ def run(
 def _values(
     measure: Measure, axes: Axes, givens: Sequence[Given], parameters: Sequence[Array]
 ) -> Array:
-    # On small input a shortcut only adds compilation, and members cannot be picked out along an
-    # explicitly sharded axis.
-    arrays = jax.tree.leaves(givens)
-    small = math.prod(jnp.broadcast_shapes(*(x.shape for x in arrays))) <= 2048
-    if measure.shortcut is None or small or any(any(jax.typeof(x).sharding.spec) for x in arrays):
+    if measure.shortcut is None or _size(givens) <= SMALL:
         return _all_exact(measure, axes, givens, parameters)
     estimate = measure.shortcut(*givens, *parameters, axes=axes)
-    return _repair(estimate, functools.partial(_exact, measure, parameters), givens, axes)
+    return _repair(measure, axes, givens, parameters, estimate)
+
+
+def _size(givens: Sequence[Given]) -> int:
+    return math.prod(jnp.broadcast_shapes(*(x.shape for x in jax.tree.leaves(givens))))
+
+
+def is_sharded(tree: Any) -> bool:
+    """Whether an array may span devices. Under `jit`, an Auto mesh shows no more than that."""
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree))
+    return any(
+        size > 1 and kind != AxisType.Manual
+        for mesh in meshes
+        for size, kind in zip(mesh.axis_sizes, mesh.axis_types, strict=True)
+    )
 
 
 def _exact(measure: Measure, parameters: Sequence[Array], *members: Given) -> Array:
@@ -111,7 +154,8 @@ def _over_batch(function: Callable[..., Array], givens: Sequence[Given], ndim: i
         members = (x[0] if part is None else part for x, part in zip(arrays, slices, strict=True))
         return _over_batch(function, jax.tree.unflatten(tree, members), ndim)
 
-    if math.prod(shape) < LARGE or not on_one_cpu():
+    # Blocks would cut across shards, and a tracer does not show `in_shardings`.
+    if math.prod(shape) < LARGE or jax.default_backend() != "cpu" or jax.device_count() > 1:
         return jax.vmap(inner)(mapped)
     # Blocks stay in cache, in the backward pass too. A remainder would be compiled separately.
     width = max(1, BLOCK // math.prod(shape[1:]))
@@ -119,18 +163,59 @@ def _over_batch(function: Callable[..., Array], givens: Sequence[Given], ndim: i
     return lax.map(jax.checkpoint(inner, prevent_cse=False), mapped, batch_size=width)
 
 
-def on_one_cpu() -> bool:
-    return jax.default_backend() == "cpu" and jax.device_count() == 1
+def _trusted(measure: Measure, estimate: Estimate) -> Array:
+    """Which members kept at least 70% of their digits."""
+    value, scale = estimate
+    if measure.pointwise:  # these values are only as accurate as their scale anyway
+        return scale < jnp.inf
+    return (scale < jnp.inf) & (value >= scale * float(jnp.finfo(value.dtype).eps) ** 0.3)
+
+
+def _where(members: Array, chosen: Array, otherwise: Array) -> Array:
+    return jnp.where(lax.expand_dims(members, range(members.ndim, chosen.ndim)), chosen, otherwise)
 
 
 def _repair(
-    estimate: Estimate, exact: Callable[..., Array], givens: Sequence[Given], axes: Axes
+    measure: Measure,
+    axes: Axes,
+    givens: Sequence[Given],
+    parameters: Sequence[Array],
+    estimate: Estimate,
 ) -> Array:
-    """Recompute the members that lost over 30% of their digits, and only those."""
-    value, scale = estimate
-    trusted = scale < jnp.inf
-    if value.ndim == scale.ndim:  # pointwise values are only as accurate as their scale anyway
-        trusted &= value >= scale * float(jnp.finfo(value.dtype).eps) ** 0.3
+    """Replace the doubtful values by exact ones, without moving members between devices."""
+    value, trusted = estimate.value, _trusted(measure, estimate)
+    exact = functools.partial(_exact, measure, parameters)
+    if not is_sharded(givens):
+        return _repair_members(value, trusted, exact, givens, axes)
+    if measure.pairwise:
+        return _repair_rows(value, trusted, exact, givens)
+    return lax.cond(
+        trusted.all(),
+        lambda: value,
+        lambda: _where(trusted, value, _all_exact(measure, axes, givens, parameters)),
+    )
+
+
+def _repair_rows(
+    value: Array, trusted: Array, exact: Callable[..., Array], givens: Sequence[Given]
+) -> Array:
+    """In each round, every row of p mends one of its pairs."""
+    p, q = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), givens)
+
+    def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        value, trusted = state
+        columns = trusted.argmin(1)
+        mended = jax.vmap(exact)(p, jax.tree.map(lambda x: x[columns], q))
+        chosen = ~trusted & (columns[:, None] == jnp.arange(value.shape[1]))
+        return jnp.where(chosen, mended[:, None], value), trusted | chosen
+
+    return lax.while_loop(lambda state: ~state[1].all(), step, (value, trusted))[0]
+
+
+def _repair_members(
+    value: Array, trusted: Array, exact: Callable[..., Array], givens: Sequence[Given], axes: Axes
+) -> Array:
+    """Pick out the doubtful members, a block at a time."""
     # Listing the doubtful members by groups is far cheaper than `nonzero` over the whole batch.
     group = min(16, trusted.size)
     doubtful = jnp.pad(~trusted.ravel(), (0, -trusted.size % group)).reshape(-1, group)

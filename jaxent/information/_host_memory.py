@@ -1,6 +1,5 @@
 """Passes large NumPy arrays to JAX without its copy, which takes longer than most measures."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,14 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxent._arrays import Array
-from jaxent.information._engine import BLOCK, LARGE, on_one_cpu
+from jaxent._arrays import Array, pytree, static
+from jaxent.information._engine import BLOCK, LARGE, is_sharded
 
 ALIGNMENT = 64  # bytes; JAX reads host memory in place only if it starts at such a boundary
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class HostRows:
     """A batch read where it lies, a block of members at a time.
 
@@ -29,7 +27,7 @@ class HostRows:
     skipped: int
     first: Array
     last: Array
-    batch: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    batch: tuple[int, ...] = static()
 
     def block(self, start: Array) -> Array:
         width, size = len(self.first), self.first.size
@@ -45,7 +43,8 @@ class HostRows:
 def in_place(operands: Any, axes: tuple[int, ...]) -> Any:
     """Prepare the large arrays among `operands`, whose outcomes lie along `axes`."""
     arrays, ndim = jax.tree.leaves(operands), len(axes)
-    if not any(map(_is_large, arrays)) or not on_one_cpu():
+    placed = [array for array in arrays if isinstance(array, jax.Array)]
+    if not any(map(_is_large, arrays)) or jax.default_backend() != "cpu" or is_sharded(placed):
         return operands
     batched = [array for array in arrays if array.ndim > ndim]
     width = BLOCK // math.prod(arrays[0].shape[axis] for axis in axes)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from jaxent._arrays import Array, Logits, as_real, float_dtype, is_sparse, is_traced
-from jaxent.information._engine import Measure, run
+from jaxent.information._engine import LARGE, SMALL, Measure, Mode, run
 from jaxent.information._exact import Given, values_of
 from jaxent.information._host_memory import HostRows, by_blocks, in_place
 
@@ -20,42 +20,75 @@ Axis = int | tuple[int, ...] | None
 MAX_CELLS = 2**27  # the largest dense table that is built from a smaller input: 1 GiB in float64
 
 
-def evaluate(
-    measure: Measure,
-    operands: Mapping[str, Any],
-    axis: Axis,
-    base: Any,
-    *parameters: Any,
-    outer: bool = False,
-) -> jax.Array:
-    """Measure the named `operands` along `axis`; with `outer`, every pair of their rows.
+# The repair is most of the compilation, so a measure goes without until it first needs it.
+_needs_repair: set[Measure] = set()
 
-    The `parameters` are non-negative scalars that follow the operands.
-    """
-    named = {name: _as_given(data, name) for name, data in operands.items()}
-    givens = list(named.values())
-    arrays = [values_of(given) for given in givens]
-    axes = _outcome_axes(tuple(named), tuple(array.shape for array in arrays), axis, outer)
+
+class _Plan(NamedTuple):
+    """What follows from the shapes and dtypes of a call."""
+
+    measure: Measure
+    axes: tuple[int, ...]
+    dtype: np.dtype  # of the result
+    wide: bool  # 64-bit data, with x64 off
+    large: bool  # worth reading in place, and a draft
+
+
+def evaluate(
+    measure: Measure, operands: Mapping[str, Any], axis: Axis, base: Any, *parameters: Any
+) -> jax.Array:
+    """Measure the named `operands` along `axis`. The `parameters` are non-negative scalars."""
+    givens = [_as_given(data, name) for name, data in operands.items()]
+    arrays = list(map(values_of, givens))
+    types = tuple((array.shape, array.dtype) for array in arrays)
+    plan = _plan(measure, tuple(operands), types, axis, float_dtype())
     base = as_base(base)
-    dtype = float_dtype(*arrays)
-    wide = float_dtype() == np.float32 and any(array.dtype.itemsize > 4 for array in arrays)
-    traced = is_traced(arrays, parameters, base, _probe() if wide else None)
-    if wide and traced:
-        givens = [_narrow_given(given, name, axes) for name, given in named.items()]
-    elif not traced and not outer:
-        givens = in_place(givens, axes)
-    call = functools.partial(
-        _compiled, givens, parameters, base, measure, axes, outer, traced, dtype
-    )
-    if wide and not traced:  # narrow the answer, not the data
-        with jax.enable_x64(True):
-            result, failed = call(float_dtype(*arrays))
-    else:
-        result, failed = call(dtype)
-    if not traced and not is_traced(failed) and np.asarray(failed):
-        for name, given in named.items():
-            _explain(given, name, axes, measure.of_counts)
+    named = zip(givens, operands, strict=True)
+    if is_traced(arrays, parameters, base, _probe() if plan.wide else None):
+        if plan.wide:
+            givens = [_narrow_given(given, name, plan.axes) for given, name in named]
+        return _compiled(givens, parameters, base, plan, plan.dtype, Mode.TRACED)
+    prepared = in_place(givens, plan.axes) if plan.large else givens
+
+    def call(mode: Mode) -> jax.Array:
+        if not plan.wide:
+            return _compiled(prepared, parameters, base, plan, plan.dtype, mode)
+        with jax.enable_x64(True):  # narrow the answer, not the data
+            return _compiled(prepared, parameters, base, plan, float_dtype(*arrays), mode)
+
+    if plan.large and measure.shortcut and measure not in _needs_repair:
+        result = call(Mode.DRAFT)
+        if not is_traced(result) and not _has_nan(result):
+            return result
+        _needs_repair.add(measure)
+    result = call(Mode.CONCRETE)
+    if not is_traced(result) and _has_nan(result):
+        for given, name in named:
+            _explain(given, name, plan.axes, measure.of_counts)
     return result
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    measure: Measure, names: tuple[str, ...], types: tuple, axis: Axis, default: np.dtype
+) -> _Plan:
+    arrays = [jax.ShapeDtypeStruct(*of_array) for of_array in types]
+    axes = _outcome_axes(names, [array.shape for array in arrays], axis, measure.pairwise)
+    wide = default == np.float32 and any(array.dtype.itemsize > 4 for array in arrays)
+    large = not measure.pairwise and any(array.size >= LARGE for array in arrays)
+    return _Plan(measure, axes, float_dtype(*arrays), wide, large)
+
+
+def _has_nan(result: jax.Array) -> bool:
+    """Read a small result on the host, which saves a dispatch. Reduce any other where it lies."""
+    if not result.ndim:
+        return math.isnan(np.asarray(result))
+    if result.size <= SMALL and result.is_fully_replicated:
+        return bool(np.isnan(np.asarray(result)).any())
+    return bool(np.asarray(_any_nan(result)))
+
+
+_any_nan = jax.jit(lambda x: jnp.isnan(x).any())
 
 
 @jax.jit
@@ -64,18 +97,16 @@ def _probe() -> int:
     return 0
 
 
-@functools.partial(jax.jit, static_argnums=range(3, 9))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def _compiled(
     givens: list[Any],
     parameters: Sequence[Array],
     base: Array | None,
-    measure: Measure,
-    axes: tuple[int, ...],
-    outer: bool,
-    traced: bool,
-    result_dtype: np.dtype,
+    plan: _Plan,
     dtype: np.dtype,
-) -> tuple[Array, Array]:
+    mode: Mode,
+) -> jax.Array:
+    measure, axes = plan.measure, plan.axes
     parameters = [jnp.where(x >= 0, x, jnp.nan).astype(dtype) for x in parameters]
 
     def measured(givens: list[Given]) -> Array:
@@ -88,16 +119,16 @@ def _compiled(
             return x if shape == x.shape else jnp.full(shape, jnp.nan, dtype)
 
         givens = jax.tree.map(arrange, givens)
-        if outer:
+        if measure.pairwise:
             givens = [
                 jax.tree.map(functools.partial(jnp.expand_dims, axis=axis), given)
                 for given, axis in zip(givens, (1, 0), strict=True)
             ]
-        return run(measure, givens, parameters, axes, traced)
+        return run(measure, givens, parameters, axes, mode)
 
     streamed = any(isinstance(values_of(given), HostRows) for given in givens)
     result = by_blocks(measured, givens) if streamed else measured(givens)
-    return in_base(result, base).astype(result_dtype), jnp.isnan(result).any()
+    return in_base(result, base).astype(plan.dtype)
 
 
 def as_base(base: Any) -> Any:
@@ -112,6 +143,8 @@ def in_base(nats: Array, base: Any) -> Array:
 
 
 def as_scalar(value: Any, name: str, lowest: float, highest: float) -> Any:
+    if isinstance(value, int | float) and lowest <= value <= highest:
+        return float(value)
     array = as_real(value, name)
     if array.ndim:
         raise ValueError(
@@ -143,9 +176,8 @@ def _as_given(data: Any, name: str) -> Given:
     return array if array.dtype.isnative and array.dtype.itemsize <= 8 else array.astype(float)
 
 
-@functools.lru_cache(maxsize=1024)
 def _outcome_axes(
-    names: tuple[str, ...], shapes: tuple[tuple[int, ...], ...], axis: Axis, outer: bool
+    names: tuple[str, ...], shapes: list[tuple[int, ...]], axis: Axis, outer: bool
 ) -> tuple[int, ...]:
     """The axes counted from the end, once the shapes are known to fit together."""
     described = " and ".join(f"{n} has shape {s}" for n, s in zip(names, shapes, strict=True))

@@ -71,7 +71,7 @@ _PERPLEXITY = Measure(lambda p: jnp.exp(_entropy(p)), _perplexity_shortcut)
 _CROSS_ENTROPY = Measure(_cross_entropy, _shortcuts.cross_entropy)
 _KL = Measure(kl, _shortcuts.kl)
 _JS = Measure(_js, _shortcuts.js)
-_PAIRWISE_KL = Measure(kl, _pairwise_shortcut, smooth_shortcut=True)
+_PAIRWISE_KL = Measure(kl, _pairwise_shortcut, pairwise=True)
 
 
 def entropy(p: Any, *, base: float | None = None, axis: Axis = -1) -> jax.Array:
@@ -174,4 +174,4 @@ def pairwise_kl(p: Any, q: Any = None, *, base: float | None = None) -> jax.Arra
         [[0.     0.2075]
          [0.1887 0.    ]]
     """
-    return evaluate(_PAIRWISE_KL, {"p": p, "q": p if q is None else q}, -1, base, outer=True)
+    return evaluate(_PAIRWISE_KL, {"p": p, "q": p if q is None else q}, -1, base)

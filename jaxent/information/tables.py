@@ -81,8 +81,8 @@ _CONDITIONAL_INFORMATION = Measure(
     _conditional_information,
     functools.partial(marginal_entropies, terms=[(1, (-2,)), (1, (-3,)), (-1, ()), (-1, (-3, -2))]),
 )
-_POINTWISE = Measure(_pointwise, pointwise)
-_NORMALIZED_POINTWISE = Measure(_normalized_pointwise)
+_POINTWISE = Measure(_pointwise, pointwise, pointwise=True)
+_NORMALIZED_POINTWISE = Measure(_normalized_pointwise, pointwise=True)
 _AVERAGES: dict[str, Callable[..., Array]] = {
     "arithmetic": lambda x, y: (x + y) / 2,
     "geometric": lambda x, y: jnp.sqrt(x) * jnp.sqrt(y),

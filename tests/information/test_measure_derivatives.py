@@ -140,7 +140,8 @@ def test_a_hessian_through_tiny_probabilities():
     assert_allclose(jax.jit(jax.hessian(info.entropy))(p)[0, 0], -1e30, rtol=1e-4)
 
 
-def test_a_bad_member_has_a_nan_gradient_and_spoils_no_other():
+def test_a_bad_member_has_a_nan_gradient_and_spoils_no_other(monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)  # blocks are for a single device
     p = np.random.default_rng(1).random((3, 400_000))  # large enough to go by blocks
     p[1, 0] = -1
     gradient = jax.grad(lambda p: info.entropy(p).sum())(p)

@@ -15,6 +15,7 @@ from sklearn import metrics
 
 from jaxent import Logits
 from jaxent import information as info
+from jaxent.information import _inputs
 
 ORDERS = [0, 2**-10, 0.25, 0.5, 1 - 2**-20, 1, 1 + 2**-20, 2, 50, np.inf]
 PAIR, ONE = ((8,), (8,)), ((8,),)
@@ -69,6 +70,29 @@ def test_pairwise_kl_is_precise_at_the_edges(dtype, logits):
     want = textbook.kl_divergence(np.repeat(p, len(q), 0), np.tile(q, (len(p), 1)), logits=logits)
     got = info.pairwise_kl(*(map(Logits, (p, q)) if logits else (p, q)))
     assert_precise(np.asarray(got), want.reshape(len(p), len(q)), dtype)
+
+
+@pytest.mark.parametrize("name", ["kl_divergence", "js_divergence"])
+@pytest.mark.parametrize("dtype, closest", [(np.float32, 1e-2), (np.float64, 1e-5)])
+def test_nearly_equal_rows_keep_their_digits(name, dtype, closest):
+    rng = np.random.default_rng(7)
+    p = rng.random((20, 8))
+    q = 3 * p * np.exp(np.geomspace(closest, 1, 20)[:, None] * rng.normal(size=p.shape))
+    p, q = p.astype(dtype), q.astype(dtype)
+    got = getattr(info, name)(np.tile(p, (20, 1)), np.tile(q, (20, 1)))
+    assert_precise(np.asarray(got), np.tile(getattr(textbook, name)(p, q), 20), dtype)
+
+
+def test_the_repair_is_compiled_only_when_a_member_needs_it(monkeypatch, compilations):
+    monkeypatch.setattr(_inputs, "_needs_repair", set())
+    p = np.random.default_rng(8).random((1100, 1000))
+    want = scipy.stats.entropy(p, axis=1)
+    assert_allclose(info.entropy(p), want, rtol=1e-13)
+    before = len(compilations)
+    p[7], p[7, :2], want[7] = 0, [1, 1e-20], 1e-20 * (1 - np.log(1e-20))
+    for _ in range(2):
+        assert_allclose(info.entropy(p), want, rtol=1e-13)
+    assert len(compilations) == before + 1
 
 
 def test_pointwise_mutual_information_of_a_large_batch():
