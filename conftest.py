@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 if jax.__version__.startswith("0.10."):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
+jax.config.update("jax_num_cpu_devices", 4)  # for the tests of sharding
+
 settings.register_profile(
     "quick",
     derandomize=True,

@@ -84,7 +84,8 @@ def namespace(*arrays: Any) -> Any:
 def to_host_if_small(array: Array) -> Array:
     """Small concrete JAX arrays as NumPy, which checks them without a dispatch or a compilation."""
     concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
-    return np.asarray(array) if concrete and array.size <= 2**16 else array
+    local = concrete and array.size <= 2**16 and array.sharding.num_devices == 1
+    return np.asarray(array) if local else array
 
 
 def dot(a: Array, b: Array) -> jax.Array:

@@ -1,5 +1,10 @@
-"""Large arrays are visited in blocks of rows, which stay in cache and need no large temporaries."""
+"""Large arrays are visited in blocks of rows, which stay in cache and on their own device.
 
+XLA gathers a sharded array to slice it. So the rows are first reshaped into one group for each
+device, and every slice is taken within the groups.
+"""
+
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,27 +17,68 @@ from jaxent._arrays import Array
 _CACHED = 2**18
 
 
-def sum_over_blocks(summand: Callable[[Callable, Array], Any], count: int, width: int) -> Any:
-    """Add up `summand(cut, fresh)` over blocks of `count` rows of `width` numbers.
+def count_groups(rows: int, *arrays: Any) -> int:
+    """Over how many devices so many rows of these arrays may be spread."""
+    leaves = (leaf for leaf in jax.tree.leaves(arrays) if isinstance(leaf, jax.Array))
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in leaves)
+    sizes = (math.prod(mesh.shape[axis] for axis in mesh.auto_axes) for mesh in meshes)
+    return math.gcd(rows, max(sizes, default=1))
 
-    `cut` takes the block from an array. The last block overlaps the one before; `fresh` is false
-    for the rows that it repeats.
+
+def grouped(array: Array, groups: int) -> Array:
+    return array.reshape(groups, -1, *array.shape[1:])
+
+
+def ungrouped(array: Array) -> Array:
+    return array.reshape(-1, *array.shape[2:])
+
+
+def strided(array: Array, stride: int, groups: int) -> Array:
+    """One row in every `stride`."""
+    return array[::stride] if groups == 1 else ungrouped(grouped(array, groups)[:, ::stride])
+
+
+def row_sample(values: Array, size: int = 512, like: Array = None) -> Array:
+    """Evenly spaced rows, the same ones as of `like`. An odd stride keeps out of step with data."""
+    groups = count_groups(len(values), values if like is None else like)
+    return strided(values, (len(values) // size) | 1, groups)
+
+
+def sum_over_groups(summand: Callable[..., Any], *arrays: Any) -> Any:
+    """Add up what `summand` makes of each device's rows."""
+    groups = count_groups(len(arrays[0]), arrays)
+    if groups == 1:
+        return summand(*arrays)
+    sums = jax.vmap(summand)(*jax.tree.map(lambda array: grouped(array, groups), arrays))
+    return jax.tree.map(lambda part: part.sum(0), sums)
+
+
+def sum_over_blocks(summand: Callable[..., Any], *arrays: Any) -> Any:
+    """Add up `summand(fresh, *blocks)` over blocks of rows, sized by the first array.
+
+    The last block overlaps the one before; `fresh` is false for the rows that it repeats.
     """
-    elements = _CACHED if jax.default_backend() == "cpu" else 2**26
-    blocks = -(-count // max(1, elements // width))
-    size = -(-count // blocks)
-    if blocks == 1:
-        return summand(lambda array: array, jnp.ones(count, bool))
 
-    def block(i: Array) -> Any:
-        start = jnp.minimum(i * size, count - size)
-        fresh = start + jnp.arange(size) >= i * size
-        return summand(lambda array: jax.lax.dynamic_slice_in_dim(array, start, size), fresh)
+    def local(*arrays: Any) -> Any:
+        count, width = arrays[0].shape
+        elements = _CACHED if jax.default_backend() == "cpu" else 2**26
+        blocks = -(-count // max(1, elements // width))
+        size = -(-count // blocks)
+        if blocks == 1:
+            return summand(jnp.ones(count, bool), *arrays)
 
-    def add(i: Array, total: Any) -> Any:
-        return jax.tree.map(jnp.add, total, block(i))
+        def block(i: Array) -> Any:
+            start = jnp.minimum(i * size, count - size)
+            cut = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, size), arrays)
+            return summand(start + jnp.arange(size) >= i * size, *cut)
 
-    return jax.lax.fori_loop(0, blocks, add, jax.tree.map(jnp.zeros_like, jax.eval_shape(block, 0)))
+        def add(i: Array, total: Any) -> Any:
+            return jax.tree.map(jnp.add, total, block(i))
+
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(block, 0))
+        return jax.lax.fori_loop(0, blocks, add, zeros)
+
+    return sum_over_groups(local, *arrays)
 
 
 def all_blocks(visit: Callable[[slice], bool], count: int, width: int) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxent._arrays import Array, Logits, float_dtype, is_traced, namespace
 from jaxent._checks import called, check_shape, non_negative, numbers, require
 from jaxent._labels import as_labels, encode, sorted_levels
+from jaxent._meshes import on_automatic_axes
 from jaxent._targets import build_constraints, in_feature_order
 from jaxent.features.base import FeatureMap, Offsets
 from jaxent.features.combined import as_map, crossed
@@ -17,6 +18,7 @@ from jaxent.features.crossed import Crossed
 from jaxent.problem import Problem, mean_offset
 
 
+@on_automatic_axes
 def moment_problem(
     features: Any,
     targets: Any = None,
@@ -68,6 +70,7 @@ def moment_problem(
     return _assemble(features, offsets, dtype, counts, None, targets, prior, None, l1, l2)
 
 
+@on_automatic_axes
 def conditional_problem(
     features: Any,
     observed: Any = None,
@@ -121,6 +124,7 @@ def conditional_problem(
     )
 
 
+@on_automatic_axes
 def classification_problem(
     X: Any,
     y: Any = None,
@@ -365,7 +369,7 @@ def _observed(
     require(ok, observed, "observed", f"is not a label in the range 0 to {shape[1] - 1}.")
     labels = observed.astype(np.int32)
     if log_prior is not None:
-        chosen = xp.broadcast_to(log_prior, shape)[xp.arange(shape[0]), labels]
+        chosen = xp.take_along_axis(xp.broadcast_to(log_prior, shape), labels[:, None], 1)[:, 0]
         available = (chosen != -np.inf) | ignored
         require(available, labels, "observed", unavailable)
         ok = ok & available

@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxent._arrays import Array, as_real, dot
 from jaxent._checks import check_shape
+from jaxent._meshes import on_automatic_axes
 from jaxent.problem import Problem
 
 
@@ -37,6 +38,7 @@ def _of_weights(
     """Compile a formula, and let it take the weights in any form."""
     compiled = jax.jit(formula)
 
+    @on_automatic_axes
     @functools.wraps(formula)
     def piece(weights: Any, problem: Problem) -> jax.Array:
         return compiled(flat_weights(weights, problem), problem)
@@ -126,6 +128,7 @@ def log_likelihood(weights: Array, problem: Problem) -> jax.Array:
     return jnp.sum(joint * jnp.where((joint == 0) & (logs == -jnp.inf), 0, logs))
 
 
+@on_automatic_axes
 def primal(probs: Any, problem: Problem) -> jax.Array:
     """D(P) = Σ p̃(x)·P(y|x)·log(P(y|x) / q(y|x)), plus miss² / 2v for each soft constraint.
 
@@ -146,6 +149,7 @@ def _primal(probs: Array, problem: Problem) -> jax.Array:
     return _divergence(probs, problem) + cost.sum()
 
 
+@on_automatic_axes
 def lagrangian(weights: Any, probs: Any, problem: Problem) -> jax.Array:
     """L(P, w) = D(P) + R(w) − w·E_P f. Over P it is smallest at P_w, where it equals `dual`."""
     return _lagrangian(flat_weights(weights, problem), _table(probs, problem), problem)
@@ -157,18 +161,21 @@ def _lagrangian(weights: Array, probs: Array, problem: Problem) -> jax.Array:
     return _divergence(probs, problem) + reward - dot(weights, _expected(probs, problem))
 
 
+@on_automatic_axes
 @jax.jit
 def empirical_distribution(problem: Problem) -> jax.Array:
     """p̃(x, y): the observed counts as shares of their total, `[n]` or `[N, Y]`."""
     return problem.joint.reshape(problem.features.rows)
 
 
+@on_automatic_axes
 @jax.jit
 def context_shares(problem: Problem) -> jax.Array:
     """p̃(x): each context's share of the total weight, `[N]`."""
     return problem.shares
 
 
+@on_automatic_axes
 @jax.jit
 def empirical_moments(problem: Problem) -> jax.Array:
     """Σ p̃(x, y)·f(x, y): the observed means of the features, shaped like the weights."""

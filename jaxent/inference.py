@@ -12,6 +12,7 @@ import numpy as np
 from jaxent import duality
 from jaxent._arrays import Array, cast_floats, dot, float_dtype, is_traced, pytree, row_sums
 from jaxent._checks import check_shape, finite, non_negative, numbers, require
+from jaxent._meshes import on_automatic_axes
 from jaxent.problem import Problem
 from jaxent.solvers.standard import Standard, Units, standardise
 
@@ -19,6 +20,7 @@ MAX_WEIGHTS = 4096
 Kind = Literal["classical", "sandwich"]
 
 
+@on_automatic_axes
 def _in_float64(compute: Callable, weights: Any, problem: Problem, *arguments: Any) -> Any:
     """Inverting a Hessian squares the condition number, which float32 can seldom afford."""
     if problem.features.size > MAX_WEIGHTS:

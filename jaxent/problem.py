@@ -29,6 +29,7 @@ class Problem:
             None in a problem that only serves for prediction.
         target_eps: The relative rounding of the targets as they were given.
         from_data: Whether the targets are the observed means.
+        placement: If the input was on a mesh with explicit axes, how its rows lay there.
     """
 
     features: FeatureMap
@@ -40,6 +41,7 @@ class Problem:
     target_eps: Array
     from_data: bool = static()
     dtype: np.dtype = static()
+    placement: jax.sharding.NamedSharding | None = static(default=None)
 
     @property
     def shape(self) -> tuple[int, int]:

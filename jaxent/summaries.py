@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from jaxent._meshes import on_automatic_axes
 from jaxent._tables import Tabular
 from jaxent.fitting.solution import Solution
 from jaxent.inference import MAX_WEIGHTS, Kind, standard_errors
@@ -51,6 +52,7 @@ class Summary(Tabular):
         )
 
 
+@on_automatic_axes
 def summary(solution: Solution, problem: Problem, *, kind: Kind = "classical") -> Summary:
     """Each feature's target, achieved moment, weight and standard error, and whether it binds.
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxent import duality
 from jaxent._arrays import Array, dot, row_sums
+from jaxent._meshes import on_automatic_axes
 from jaxent._tables import Tabular
 from jaxent.fitting.solution import Solution
 from jaxent.fitting.solve import solve
@@ -84,6 +85,7 @@ class Report(Tabular):
         )
 
 
+@on_automatic_axes
 def verify(problem: Problem, *, dual: Dual | None = None, seed: int = 0) -> Report:
     """Check each link of the theorem on a problem, at random weights and at the optimum.
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import HIGHEST, Array, dot, namespace, pytree, static, unfused
-from jaxent._blocks import all_blocks, sum_over_blocks
+from jaxent._blocks import all_blocks, row_sample, sum_over_blocks, sum_over_groups
 from jaxent._checks import finite, numbers, require
 from jaxent.features.base import Entrywise, FeatureMap, Offsets, is_offset, shape_of_rows, strings
 
@@ -48,25 +47,17 @@ class Dense(FeatureMap):
             return self._scaled(sums.reshape(-1, *mass.shape[1:]))
         if mass.ndim > 1 or mass.dtype != jnp.float32 or len(mass) <= 4 * _SUM_BLOCK:
             return self._scaled(dot(mass.T, self.values).T)
-        # One float32 dot product over 200,000 rows loses three digits; short ones do not.
-        head = len(mass) - len(mass) % _SUM_BLOCK
-        blocks = jnp.einsum(
-            "br,brk->bk",
-            mass[:head].reshape(-1, _SUM_BLOCK),
-            self.values[:head].reshape(-1, _SUM_BLOCK, self.size),
-            precision=HIGHEST,
-        )
-        return self._scaled(blocks.sum(0) + dot(mass[head:], self.values[head:]))
+        return self._scaled(sum_over_groups(_short_sums, mass, self.values))
 
     def entrywise(self, function: Entrywise) -> "Dense":
         return Dense(function(self.matrix), self.rows)
 
     def moments_of_squares(self, mass: Array) -> jax.Array:
-        def summand(cut: Callable, fresh: Array) -> jax.Array:
-            block = dataclasses.replace(self, values=cut(self.values))
-            return block.entrywise(jnp.square).moments((cut(mass).T * fresh).T)
+        def summand(fresh: Array, values: Array, mass: Array) -> jax.Array:
+            block = dataclasses.replace(self, values=values)
+            return block.entrywise(jnp.square).moments((mass.T * fresh).T)
 
-        return sum_over_blocks(summand, *self.values.shape)
+        return sum_over_blocks(summand, self.values, mass)
 
     def deviations(self, shares: Array, probs: Array) -> jax.Array:
         """√(p̃(x) P) · (f − E f), flat over the rows: its Gram matrix is the covariance."""
@@ -124,9 +115,22 @@ def dense(values: Any, *, n_outcomes: int | None = None, names: Any = None) -> D
     return Dense(array.reshape(-1, array.shape[-1]), rows, strings(names, array.shape[-1]))
 
 
-def row_sample(values: Array, size: int = 512) -> Array:
-    """Evenly spaced rows. The odd stride avoids falling into step with the data."""
-    return values[:: (len(values) // size) | 1]
+def _short_sums(mass: Array, values: Array) -> jax.Array:
+    """One float32 dot product over 200,000 rows loses three digits; short ones do not."""
+    head = len(mass) - len(mass) % _SUM_BLOCK
+    blocks = jnp.einsum(
+        "br,brk->bk",
+        mass[:head].reshape(-1, _SUM_BLOCK),
+        values[:head].reshape(-1, _SUM_BLOCK, values.shape[1]),
+        precision=HIGHEST,
+    )
+    return blocks.sum(0) + dot(mass[head:], values[head:])
+
+
+def _first_available(values: Array, mask: Array | None) -> Array:
+    if mask is None:
+        return values[:, 0]
+    return namespace(values, mask).take_along_axis(values, mask.argmax(1)[:, None, None], 1)[:, 0]
 
 
 def _offsets(values: Array, mask: Array | None, anchor: bool) -> Array:
@@ -141,11 +145,14 @@ def _offsets(values: Array, mask: Array | None, anchor: bool) -> Array:
     nothing = xp.zeros((1, size), wide)
     if not anchor:
         return nothing
-    first = values[:, 0] if mask is None else values[xp.arange(contexts), mask.argmax(1)]
-    sample = row_sample(values) if contexts > 1 else row_sample(values[0])[None]
+    first = _first_available(values, mask)
+
+    def sampled(array: Array) -> Array:
+        return row_sample(array, like=values) if contexts > 1 else row_sample(array[0])[None]
+
+    sample = sampled(values)
     if mask is not None:
-        shown = row_sample(mask) if contexts > 1 else row_sample(mask[0])[None]
-        sample = xp.where(shown[..., None], sample, row_sample(first)[:, None])
+        sample = xp.where(sampled(mask)[..., None], sample, sampled(first[:, None]))
     sample = sample.astype(wide, copy=False)
     columns = is_offset(sample.min(1), sample.max(1))
     first = first if xp is np and values.dtype == np.int64 else first.astype(wide)  # stay exact

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import Array
+from jaxent._meshes import on_automatic_axes
 from jaxent.constraints import Constraints
 from jaxent.fitting.fit import Options, fit
 from jaxent.fitting.solution import Solution
@@ -39,6 +40,7 @@ class Diagnosis:
         return self.message
 
 
+@on_automatic_axes
 def diagnose(solution: Solution, problem: Problem) -> Diagnosis:
     """Explain an `INFEASIBLE` or `BOUNDARY` solution of one concrete problem.
 

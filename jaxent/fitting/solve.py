@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxent._arrays import is_traced
 from jaxent._checks import finite
+from jaxent._meshes import on_automatic_axes
 from jaxent.duality import flat_weights
 from jaxent.fitting.diagnosis import diagnose
 from jaxent.fitting.fit import Options, default_max_steps, fit
@@ -33,6 +34,7 @@ class SolveError(ValueError, RuntimeError):
         self.solution = solution
 
 
+@on_automatic_axes
 def solve(
     problem: Problem,
     solver: Any = Newton(),  # noqa: B008 (it is immutable)

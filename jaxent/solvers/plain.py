@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import Array, dot, pytree
-from jaxent._blocks import sum_over_blocks
-from jaxent.features.dense import Dense, row_sample
+from jaxent._blocks import row_sample, sum_over_blocks
+from jaxent.features.dense import Dense
 from jaxent.solvers.loop import Evidence, Method, Step
 from jaxent.solvers.newton import direct_direction
 from jaxent.solvers.standard import Point, Standard
@@ -87,34 +87,35 @@ def _by_outcomes(problem: Standard, features: Dense) -> Surveyor:
     centre = row_sample(features.values).mean(0) * features.scale
 
     def survey(weights: Array, estimate: Array, wanted: bool) -> Survey:
-        def summand(cut: Callable, fresh: Array) -> tuple:
-            block = dataclasses.replace(features, values=cut(features.values))
-            prior = 0 if problem.log_prior is None else cut(problem.log_prior[0])
+        def summand(fresh: Array, values: Array, prior: Array | None) -> tuple:
+            block = dataclasses.replace(features, values=values)
+            prior = 0 if prior is None else prior
             terms = jnp.where(fresh, jnp.exp(block.scores(weights) + prior - estimate), 0)
             rows = (block.matrix - centre) * jnp.sqrt(terms)[:, None]
             return terms.sum(), block.moments(terms), _gram(rows, wanted)
 
-        total, first, second = sum_over_blocks(summand, problem.shape[1], features.size)
+        prior = None if problem.log_prior is None else problem.log_prior[0]
+        total, first, second = sum_over_blocks(summand, features.values, prior)
         return _from_sums(estimate, total, first, second, centre)
 
     return survey
 
 
 def _by_contexts(problem: Standard, features: Dense) -> Surveyor:
-    contexts, outcomes = problem.shape
+    rows = features.values.reshape(problem.shape[0], -1)
+    own_prior = problem.log_prior is not None and len(problem.log_prior) > 1
 
     def survey(weights: Array, _: Array, wanted: bool) -> Survey:
-        def summand(cut: Callable, fresh: Array) -> tuple:
-            values = cut(features.values.reshape(contexts, -1)).reshape(-1, features.size)
-            block, prior = dataclasses.replace(features, values=values), problem.log_prior
-            shares = cut(problem.shares) * fresh
-            prior = prior if prior is None or len(prior) == 1 else cut(prior)
+        def summand(fresh: Array, rows: Array, shares: Array, prior: Array | None) -> tuple:
+            block = dataclasses.replace(features, values=rows.reshape(-1, features.size))
+            shares, prior = shares * fresh, prior if own_prior else problem.log_prior
             part = dataclasses.replace(problem, features=block, shares=shares, log_prior=prior)
             _, probs, log_z = part.softmax(weights)
             moments = block.moments((shares[:, None] * probs).ravel())
             return log_z, moments, _gram(block.deviations(shares, probs), wanted)
 
-        log_z, moments, gram = sum_over_blocks(summand, contexts, outcomes * features.size)
+        prior = problem.log_prior if own_prior else None
+        log_z, moments, gram = sum_over_blocks(summand, rows, problem.shares, prior)
         covariance = gram.astype(moments.dtype)
         return Survey(log_z, moments, covariance, jnp.diagonal(covariance))
 

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxent._arrays import Array, dot, row_sums
+from jaxent._blocks import row_sample
 from jaxent.features.base import bernoulli_variances
 from jaxent.features.crossed import Crossed
-from jaxent.features.dense import Dense, row_sample
+from jaxent.features.dense import Dense
 from jaxent.solvers.linear import Linear
 from jaxent.solvers.standard import Standard
 
@@ -81,7 +82,9 @@ def _kronecker(problem: Standard, features: Crossed, inputs: Dense) -> Precondit
     sample = Dense(row_sample(inputs.values, count), inputs.rows, scale=inputs.scale).matrix
     if features.unit is not None:
         sample = jnp.pad(sample, ((0, 0), (0, 1)), constant_values=1)
-    sample *= jnp.sqrt(row_sample(problem.shares, count) * (inputs.rows[0] / len(sample)))[:, None]
+    sample *= jnp.sqrt(
+        row_sample(problem.shares, count, inputs.values) * (inputs.rows[0] / len(sample))
+    )[:, None]
     gram = dot(sample.T, sample)
     # The sample misses rare inputs and heavy rows, so make up its diagonal from all of the data.
     squares = inputs.moments_of_squares(problem.shares)

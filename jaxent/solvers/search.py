@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxent._blocks import count_groups, grouped, ungrouped
 from jaxent.features.dense import Dense
 from jaxent.solvers.first_order import Optax
 from jaxent.solvers.loop import Confirm, Limits, Method, Search, iterate
@@ -76,57 +78,71 @@ def run(solver: Any, cold: bool, problem: Standard, search: Search, limits: Limi
 def _sweep(
     solver: Any, size: int, batched: Any, problem: Standard, search: Search, limits: Limits
 ) -> Search:
-    member = jax.eval_shape(lambda: _take((problem, search, limits), batched, 0))
+    one, start, _ = jax.eval_shape(lambda: _first((problem, search, limits), batched))
     shared = not any(jax.tree.leaves(batched[0].features))
-    pending = None
-    for method in _methods(solver, member[0], member[1], swept=True, shared=shared):
-        lean = isinstance(method, Plain) and shared and fits_table(member[0])
-        footprint = member[0].shape[0] * member[0].shape[1] if lean else member[0].features.work
+    groups, pending = count_groups(size, problem, search, limits), None
+    for method in _methods(solver, one, start, swept=True, shared=shared):
+        lean = isinstance(method, Plain) and shared and fits_table(one)
+        footprint = one.shape[0] * one.shape[1] if lean else one.features.work
         elements = 2**18 if jax.default_backend() == "cpu" else 2**27
-        chunk = min(
-            size, max(32 if lean else 1, elements // (footprint + 4 * member[0].features.size ** 2))
-        )
-        chunk = min(size, 1 << (chunk.bit_length() - 1) if chunk < size else size)
+        chunk = max(32 if lean else 1, elements // (footprint + 4 * one.features.size**2))
+        chunk = 1 << (chunk.bit_length() - 1)
         if pending is not None and jax.default_backend() == "cpu":
             chunk = min(chunk, 32)
-        search = _in_chunks(method, (problem, search, limits), batched, size, chunk, pending)
+        layout = (groups, size // groups, min(chunk, size // groups))
+        search = _in_chunks(method, (problem, search, limits), batched, layout, pending)
         batched = (batched[0], jax.tree.map(lambda _: True, search), batched[2])
         pending = search.unsettled
     return search
 
 
-def _take(arguments: Arguments, batched: Any, members: Any) -> Arguments:
-    return jax.tree.map(
-        lambda leaf, has_axis: leaf[members] if has_axis else leaf, arguments, batched
-    )
+def _where_batched(function: Callable, arguments: Arguments, batched: Any) -> Arguments:
+    return jax.tree.map(lambda leaf, axis: function(leaf) if axis else leaf, arguments, batched)
+
+
+def _first(arguments: Arguments, batched: Any) -> Arguments:
+    return _where_batched(lambda leaf: leaf[0], arguments, batched)
 
 
 def _in_chunks(
-    method: Method, arguments: Arguments, batched: Any, size: int, chunk: int, pending: Any
+    method: Method, arguments: Arguments, batched: Any, layout: tuple[int, int, int], pending: Any
 ) -> Search:
-    """Run a method on the pending members, or on all, so that a slow one delays only its chunk."""
+    """Run a method on the pending members, or on all, so that a slow one delays only its chunk.
+
+    The members lie in groups, one for each device. A chunk takes equally many from each.
+    """
+    groups, size, chunk = layout
     axes = jax.tree.map(lambda has_axis: 0 if has_axis else None, batched)
     iterate_all = jax.vmap(
-        functools.partial(iterate, method), in_axes=axes, axis_size=chunk, axis_name=MEMBERS
+        functools.partial(iterate, method), axes, axis_size=groups * chunk, axis_name=MEMBERS
     )
     if pending is None:
-        order, count = jnp.arange(size), size
         shapes = jax.eval_shape(lambda: _result_shape(arguments, batched))
-        results = jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape), leaf.dtype), shapes)
+        results = jax.tree.map(lambda s: jnp.zeros((groups, size, *s.shape), s.dtype), shapes)
+        order, counts = jnp.broadcast_to(jnp.arange(size), (groups, size)), jnp.full(groups, size)
     else:
-        order, count, results = jnp.flatnonzero(pending, size=size), pending.sum(), arguments[1]
+        results, pending = jax.tree.map(lambda a: grouped(a, groups), (arguments[1], pending))
+        order, counts = jnp.argsort(~pending), pending.sum(1)
+    take = jax.vmap(lambda leaf, members: leaf[members])
+    put = jax.vmap(lambda whole, members, part: whole.at[members].set(part, mode="drop"))
 
     def work(i: Any, results: Search) -> Search:
-        # The last chunk is filled with repeats of its last member.
-        members = order[jnp.minimum(i * chunk + jnp.arange(chunk), count - 1)]
-        done = iterate_all(*_take(arguments, batched, members))
-        return jax.tree.map(lambda whole, part: whole.at[members].set(part), results, done)
+        # A group that runs out of members repeats its last one, and drops the repeats.
+        places = i * chunk + jnp.arange(chunk)
+        members = take(order, jnp.minimum(places, counts[:, None] - 1))
+        done = iterate_all(
+            *_where_batched(
+                lambda a: ungrouped(take(grouped(a, groups), members)), arguments, batched
+            )
+        )
+        members = jnp.where(places < counts[:, None], members, size)
+        return jax.tree.map(lambda a, part: put(a, members, grouped(part, groups)), results, done)
 
-    return jax.lax.fori_loop(0, -(-count // chunk), work, results)
+    return jax.tree.map(ungrouped, jax.lax.fori_loop(0, -(-counts.max() // chunk), work, results))
 
 
 def _result_shape(arguments: Arguments, batched: Any) -> Search:
-    search = _take(arguments, batched, 0)[1]
+    search = _first(arguments, batched)[1]
     vector, scalar = search.weights, search.weights[0]
     return dataclasses.replace(
         search,

@@ -1,0 +1,74 @@
+"""Meshes with explicit axes, such as `jax.make_mesh` gives.
+
+On them a sum over sharded rows must say where its result goes. jaxent leaves that to the compiler:
+its public functions run on the same mesh with automatic axes, and hand back explicit results.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from jaxent.problem import Problem
+
+Function = TypeVar("Function", bound=Callable)
+
+
+def _placement(leaves: list) -> NamedSharding | None:
+    """The explicit mesh in use, if there is one, and how the rows lie on it."""
+    shardings = [
+        leaf.placement if isinstance(leaf, Problem) else jax.typeof(leaf).sharding
+        for leaf in leaves
+        if isinstance(leaf, jax.Array | Problem)
+    ]
+    explicit = [s for s in shardings if s is not None and s.mesh.explicit_axes]
+    if explicit:
+        rows = next((s.spec[0] for s in explicit if len(s.spec) and s.spec[0]), None)
+        return NamedSharding(explicit[0].mesh, PartitionSpec(rows))
+    mesh = jax.sharding.get_abstract_mesh()
+    return NamedSharding(mesh, PartitionSpec()) if mesh.explicit_axes else None
+
+
+def _retyped(array: Any, mesh: Any, spec: PartitionSpec) -> Any:
+    """The same array on a mesh that differs only in the types of its axes."""
+    if not isinstance(array, jax.Array) or jax.typeof(array).sharding.mesh.empty:
+        return array
+    if isinstance(array, jax.core.Tracer):
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.reshard(array, spec)
+    placed: Any = array.sharding
+    return jax.device_put(array, placed.update(mesh=placed.mesh.update(axis_types=mesh.axis_types)))
+
+
+def _is_whole(node: Any) -> bool:
+    return isinstance(node, Problem | list | dict)  # a long list is slow to flatten
+
+
+def on_automatic_axes(function: Function) -> Function:
+    @functools.wraps(function)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = jax.tree.flatten((*args, *kwargs.values()), is_leaf=_is_whole)
+        placement = _placement(leaves)
+        if placement is None:
+            return function(*args, **kwargs)
+        mesh: Any = placement.mesh
+        automatic = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
+        given = jax.tree.map(
+            lambda leaf: _retyped(leaf, automatic, PartitionSpec()), structure.unflatten(leaves)
+        )
+        with jax.sharding.use_abstract_mesh(automatic):
+            result = function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))  # noqa: B905
+        if isinstance(result, Problem):
+            return dataclasses.replace(result, placement=placement)
+        rows = next((leaf.features.rows for leaf in leaves if isinstance(leaf, Problem)), None)
+
+        def explicit(leaf: Any) -> Any:
+            by_row = rows and getattr(leaf, "shape", ()) in (rows, rows[:1])
+            return _retyped(leaf, mesh, placement.spec if by_row else PartitionSpec())
+
+        return jax.tree.map(explicit, result)
+
+    return cast(Function, wrapped)
