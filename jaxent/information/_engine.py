@@ -164,11 +164,9 @@ def _over_batch(function: Callable[..., Array], givens: Sequence[Given], ndim: i
 
 
 def _trusted(measure: Measure, estimate: Estimate) -> Array:
-    """Which members kept at least 70% of their digits."""
-    value, scale = estimate
-    if measure.pointwise:  # these values are only as accurate as their scale anyway
-        return scale < jnp.inf
-    return (scale < jnp.inf) & (value >= scale * float(jnp.finfo(value.dtype).eps) ** 0.3)
+    finite = estimate.scale < jnp.inf
+    # Pointwise values are only as accurate as their scale anyway.
+    return finite if measure.pointwise else finite & ~estimate.cancelled()
 
 
 def _where(members: Array, chosen: Array, otherwise: Array) -> Array:

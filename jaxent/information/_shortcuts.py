@@ -24,6 +24,10 @@ class Estimate(NamedTuple):
     value: Array
     scale: Array
 
+    def cancelled(self) -> Array:
+        """Where over 30% of the digits are lost, or the value is NaN."""
+        return ~(self.value >= self.scale * float(jnp.finfo(self.value.dtype).eps) ** 0.3)
+
 
 class _Weights(NamedTuple):
     values: Array
@@ -107,12 +111,24 @@ def _from_kl_terms(value: Array) -> Estimate:
 
 def kl(p: Given, q: Given, *, axes: Axes) -> Estimate:
     a, b = _weigh(p, axes), _weigh(q, axes)
-    if not isinstance(p, Logits) and not isinstance(q, Logits):
-        value = _sum(_kl_terms(p * jnp.expand_dims(b.total / a.total, axes), q), axes) / b.total
-        return _from_kl_terms(_unless_q_vanishes(p, q, axes, value))
     shift = jnp.log(b.total / a.total)
-    value = _mean(a, a.finite_logs - b.finite_logs, axes) + shift
-    scale = 1 + jnp.abs(shift) + jnp.abs(value) + (type(p) is not type(q)) * a.log_size
+
+    def from_log_ratio(log_ratio: Array) -> Estimate:
+        value = _mean(a, log_ratio, axes) + shift
+        mixed = (type(p) is not type(q)) * a.log_size
+        return Estimate(value, 1 + jnp.abs(shift) + jnp.abs(value) + mixed)
+
+    def from_terms() -> Estimate:
+        terms = _kl_terms(a.values * jnp.expand_dims(b.total / a.total, axes), b.values)
+        return _from_kl_terms(_sum(terms, axes) / b.total)
+
+    if isinstance(p, Logits) or isinstance(q, Logits):
+        value, scale = from_log_ratio(a.finite_logs - b.finite_logs)
+    else:
+        tiny = jnp.finfo(p.dtype).tiny
+        rough = from_log_ratio(jnp.log(p / (q + tiny) + tiny))
+        # A second pass costs about as much as repairing an eighth of the members.
+        value, scale = lax.cond(rough.cancelled().mean() > 1 / 8, from_terms, lambda: rough)
     return Estimate(_unless_q_vanishes(p, q, axes, value), scale)
 
 

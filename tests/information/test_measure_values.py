@@ -83,6 +83,13 @@ def test_nearly_equal_rows_keep_their_digits(name, dtype, closest):
     assert_precise(np.asarray(got), np.tile(getattr(textbook, name)(p, q), 20), dtype)
 
 
+def test_kl_at_the_edges_among_ordinary_rows():
+    pairs = textbook.straining_pairs(np.float32, False)
+    batches = np.concatenate([pairs, pairs[:, :1].repeat(300, 1)], axis=1)
+    got = np.asarray(info.kl_divergence(*batches))[: pairs.shape[1]]
+    assert_precise(got, textbook.kl_divergence(*pairs), np.float32)
+
+
 def test_the_repair_is_compiled_only_when_a_member_needs_it(monkeypatch, compilations):
     monkeypatch.setattr(_inputs, "_needs_repair", set())
     p = np.random.default_rng(8).random((1100, 1000))
