@@ -53,6 +53,7 @@ nav:
       - Stating a problem: problems.md
       - Choosing a solver: solvers.md
       - Sweeps and derivatives: sweeps.md
+      - From a laptop to a cluster: devices.md
       - Inference and diagnosis: inference.md
       - Conventions and sharp edges: conventions.md
       - Coming from other libraries: migrating.md

@@ -17,12 +17,16 @@ from jaxent._arrays import Array
 _CACHED = 2**18
 
 
-def count_groups(rows: int, *arrays: Any) -> int:
-    """Over how many devices so many rows of these arrays may be spread."""
+def _mesh(arrays: Any) -> Any:
     leaves = (leaf for leaf in jax.tree.leaves(arrays) if isinstance(leaf, jax.Array))
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in leaves)
-    sizes = (math.prod(mesh.shape[axis] for axis in mesh.auto_axes) for mesh in meshes)
-    return math.gcd(rows, max(sizes, default=1))
+    return next((mesh for mesh in meshes if mesh.auto_axes), None)
+
+
+def count_groups(rows: int, *arrays: Any) -> int:
+    """Over how many devices so many rows of these arrays may be spread."""
+    mesh = _mesh(arrays)
+    return 1 if mesh is None else math.gcd(rows, math.prod(map(mesh.shape.get, mesh.auto_axes)))
 
 
 def grouped(array: Array, groups: int) -> Array:
@@ -79,6 +83,29 @@ def sum_over_blocks(summand: Callable[..., Any], *arrays: Any) -> Any:
         return jax.lax.fori_loop(0, blocks, add, zeros)
 
     return sum_over_groups(local, *arrays)
+
+
+def member_by_member(factorise: Callable[..., Any], *arrays: Array) -> Any:
+    """Call LAPACK unbatched: on several CPU devices, a batched call deadlocks jaxlib 0.10."""
+    mesh = _mesh(arrays)
+    if mesh is None or jax.default_backend() != "cpu":
+        return factorise(*arrays)
+    one = jax.custom_batching.custom_vmap(factorise)
+
+    @one.def_vmap
+    def many(size: int, batched: list, *arrays: Array) -> tuple[Any, Any]:
+        members = [
+            array if has_axis else jnp.broadcast_to(array, (size, *array.shape))
+            for array, has_axis in zip(arrays, batched, strict=True)
+        ]
+        loop = jax.vmap(jax.custom_batching.sequential_vmap(factorise))
+        if size % mesh.size == 0:
+            spec = jax.P(mesh.axis_names)
+            loop = jax.shard_map(loop, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+        results = loop(*members)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return one(*arrays)
 
 
 def all_blocks(visit: Callable[[slice], bool], count: int, width: int) -> bool:

@@ -6,14 +6,16 @@ its public functions run on the same mesh with automatic axes, and hand back exp
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 import jax
+import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxent.problem import Problem
 
+_ON_HOST = (np.ndarray, list, dict, float, int, type(None))
 Function = TypeVar("Function", bound=Callable)
 
 
@@ -43,24 +45,29 @@ def _retyped(array: Any, mesh: Any, spec: PartitionSpec) -> Any:
     return jax.device_put(array, placed.update(mesh=placed.mesh.update(axis_types=mesh.axis_types)))
 
 
-def _is_whole(node: Any) -> bool:
-    return isinstance(node, Problem | list | dict)  # a long list is slow to flatten
+def _is_problem(node: Any) -> bool:
+    return isinstance(node, Problem)
+
+
+def _parts(arguments: Iterable) -> list:
+    """The arrays and problems among the arguments. A long list would be slow to flatten."""
+    chosen = [argument for argument in arguments if not isinstance(argument, _ON_HOST)]
+    return chosen and jax.tree.leaves(chosen, is_leaf=_is_problem)
 
 
 def on_automatic_axes(function: Function) -> Function:
     @functools.wraps(function)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = jax.tree.flatten((*args, *kwargs.values()), is_leaf=_is_whole)
+        leaves = _parts((*args, *kwargs.values()))
         placement = _placement(leaves)
         if placement is None:
             return function(*args, **kwargs)
         mesh: Any = placement.mesh
         automatic = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
-        given = jax.tree.map(
-            lambda leaf: _retyped(leaf, automatic, PartitionSpec()), structure.unflatten(leaves)
-        )
+        retyped = functools.partial(_retyped, mesh=automatic, spec=PartitionSpec())
+        args, kwargs = jax.tree.map(retyped, (args, kwargs))
         with jax.sharding.use_abstract_mesh(automatic):
-            result = function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))  # noqa: B905
+            result = function(*args, **kwargs)
         if isinstance(result, Problem):
             return dataclasses.replace(result, placement=placement)
         rows = next((leaf.features.rows for leaf in leaves if isinstance(leaf, Problem)), None)

@@ -234,8 +234,8 @@ def effective_sample_size(probs: Any) -> jax.Array:
     probs = non_negative(probs, "probs", np.promote_types(probs.dtype, dtype))
     largest = probs.max(-1, keepdims=True)
     largest = require(largest > 0, largest, "the largest of probs", "is zero: there is no mass.")
-    probs = jnp.asarray(probs / largest, dtype)
-    return probs.sum(-1) ** 2 / jnp.square(probs).sum(-1)
+    probs = probs / largest
+    return jnp.asarray(probs.sum(-1) ** 2 / (probs * probs).sum(-1), dtype)
 
 
 def reweighted_mean(weights: Any, problem: Problem, values: Any) -> tuple[jax.Array, jax.Array]:

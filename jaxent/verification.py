@@ -324,7 +324,7 @@ def _likeliest_probs(problem: Problem) -> jax.Array:
             return added * vector - curve(vector)
 
         def newton(rhs: Array, free: Array) -> jax.Array:
-            if prefers_matrix(standard):
+            if prefers_matrix(standard.features):
                 return linear.solve_definite(standard.by_column(product), rhs, free)
             scaled = free / (variance + added)
             return linear.conjugate_gradients(

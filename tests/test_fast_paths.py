@@ -11,7 +11,7 @@ from scipy.special import softmax
 
 import jaxent
 from jaxent import Status
-from jaxent.solvers import linear, plain
+from jaxent.solvers import linear, surveys
 from jaxent.solvers.standard import standardise
 
 seeds = st.integers(0, 2**32 - 1)
@@ -24,6 +24,14 @@ def random_problem(kind, rng):
         features = rng.normal(size=(9, 3)) * [1, 1e4, 1e-3] + [50, 0, 0]
         return jaxent.moment_problem(
             features, features.mean(0), prior=rng.random(9) * (np.arange(9) > 0), l2=l2
+        )
+    if kind == "binary":
+        return jaxent.classification_problem(
+            rng.normal(size=(6, 2)) * [1, 1e3],
+            rng.random((6, 2)),
+            reference_class=rng.integers(2),
+            prior=rng.random((6, 2)),
+            l2=l2,
         )
     mask = np.c_[np.ones(6, bool), rng.random((6, 3)) < 0.7]
     counts = rng.integers(1, 4, (6, 4)) * mask
@@ -73,7 +81,7 @@ def test_structured_derivatives_are_those_of_the_dual(kind, seed):
 @jax.jit(static_argnums=0)
 def by_survey(surveyor, problem, weights):
     standard = standardise(problem)[0]
-    seen = surveyor(standard, standard.features)(weights, 0.0, True)
+    seen = surveyor(standard, standard.features, np.float32)(weights, 0.0, True)
     return standard.point(
         weights, seen.log_z, standard.origin - seen.moments, 1.0
     ).gap, seen.covariance
@@ -82,9 +90,10 @@ def by_survey(surveyor, problem, weights):
 @pytest.mark.parametrize(
     ("surveyor", "kind"),
     [
-        (plain._by_table, "moment"),
-        (plain._by_outcomes, "moment"),
-        (plain._by_contexts, "conditional"),
+        (surveys._by_table, "moment"),
+        (surveys._by_outcomes, "moment"),
+        (surveys._by_contexts, "conditional"),
+        (surveys._by_inputs, "binary"),
     ],
 )
 @given(seed=seeds)
@@ -183,3 +192,63 @@ def test_float32_sums_over_a_million_rows_do_not_drift(storage):
     with jax.enable_x64(False):
         moments = jaxent.moments([0, 0], jaxent.moment_problem(features[storage]))
     np.testing.assert_allclose(moments, [0.3, 0.7], rtol=1e-5)
+
+
+@pytest.mark.parametrize("contexts", [4, 8000])
+def test_a_feature_that_is_constant_within_contexts_gets_no_weight(contexts):
+    features = np.zeros((contexts, 4, 3))
+    features[0, :, 1], features[0, 0, 2] = 1, 1
+    solution = jaxent.solve(jaxent.conditional_problem(features, 2 + features[..., 2]))
+    np.testing.assert_allclose(solution.weights, [0, 0, np.log(1.5)], atol=1e-7)
+
+
+def test_an_eager_solve_compiles_the_safeguards_only_when_it_needs_them(compilations):
+    def fits():
+        return sum(details["fun_name"] == "jit(fit)" for details in compilations)
+
+    faces = np.arange(37.0)
+    assert jaxent.solve(jaxent.moment_problem(faces, 20.0)).status == Status.CONVERGED
+    assert fits() == 1
+    assert jaxent.solve(jaxent.moment_problem(faces, 36.0), throw=False).status == Status.BOUNDARY
+    assert fits() == 2
+
+
+def test_a_solve_of_constants_under_jit_has_every_safeguard():
+    problem = jaxent.moment_problem(np.arange(6.0), 5.0)
+    assert jax.jit(lambda: jaxent.solve(problem))().status == Status.BOUNDARY
+
+
+@pytest.mark.parametrize("storage", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_truncated_steps_settle_a_penalised_fit_and_leave_faces_to_the_safeguards(storage, dtype):
+    rng = np.random.default_rng(0)
+    X = (rng.normal(size=(3000, 60)) * (rng.random((3000, 60)) < 0.2)).astype(dtype)
+    y = np.argmax(X[:, :4] + rng.gumbel(size=(3000, 4)), 1)
+
+    def fit(y, solver):
+        problem = jaxent.classification_problem(storage(X), y, n_classes=4, l2=1e-3)
+        return jaxent.solve(problem, solver, throw=False)
+
+    solution = fit(y, jaxent.Newton("cg"))
+    assert solution.status == Status.CONVERGED
+    exact = jaxent.solve(jaxent.classification_problem(X.astype(float), y, l2=1e-3), AUTODIFF)
+    np.testing.assert_allclose(
+        solution.probs, exact.probs, atol=1e-4 if dtype == np.float32 else 1e-8
+    )
+    assert fit(y % 3, jaxent.Newton("cg")).status == Status.BOUNDARY  # a class is never seen
+
+
+@given(seed=seeds, density=st.sampled_from([0.0, 0.02, 0.3, 1.0]), long_row=st.booleans())
+def test_sparse_products_are_scipy_s(seed, density, long_row):
+    rng = np.random.default_rng(seed)
+    matrix = scipy.sparse.random_array((40, 30), density=density, rng=rng).tolil()
+    matrix[7] = long_row
+    features, weights, mass = jaxent.features.sparse(matrix), rng.random((30, 2)), rng.random(40)
+    scores, moments = both_products(features, weights, mass)
+    np.testing.assert_allclose(scores, matrix @ weights, atol=1e-12)
+    np.testing.assert_allclose(moments, mass @ matrix, atol=1e-12)
+
+
+@jax.jit
+def both_products(features, weights, mass):
+    return features.scores(weights), features.moments(mass)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxent._arrays import Array, row_sums
+from jaxent._arrays import Array, namespace, row_sums
 
 Entrywise = Callable[[jax.Array], jax.Array]
 # Consecutive blocks of columns, each [contexts or 1, columns].
@@ -105,8 +105,8 @@ def strings(names: Any, size: int) -> tuple[str, ...] | None:
 
 def is_offset(low: Array, high: Array) -> Array:
     """Whether columns with these extremes `[contexts, k]` lie far from zero for their spread."""
-    distance = low.clip(min=0) - high.clip(max=0)
-    return distance.sum(0) > 2 * (high - low).sum(0)
+    distance = namespace(low).maximum(low, -high)
+    return (distance * (distance > 0) - 2 * (high - low)).sum(0) > 0
 
 
 def lanes(terms: int, sums: int, dtype: np.dtype) -> int:

@@ -1,14 +1,16 @@
 """Inputs crossed with classes: the features of multinomial logistic regression."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import Array, dot, pytree, static
+from jaxent._blocks import sum_over_blocks
 from jaxent.features.base import Entrywise, FeatureMap, Offsets, bernoulli_variances
+from jaxent.features.dense import Dense
 
 
 @pytree
@@ -38,6 +40,10 @@ class Crossed(FeatureMap):
     @property
     def size(self) -> int:
         return self.weight_shape[0] * self.weight_shape[1]
+
+    @property
+    def is_dense(self) -> bool:
+        return isinstance(self.inputs, Dense)
 
     @property
     def work(self) -> int:
@@ -92,6 +98,31 @@ class Crossed(FeatureMap):
         mass = self.free_columns(bernoulli_variances(shares, probs))
         slopes = self.inputs.moments_of_squares(mass).ravel()
         return slopes if self.unit is None else jnp.append(slopes, mass.sum(0) * self.unit**2)
+
+    def covariance(self, shares: Array, probs: Array) -> jax.Array:
+        """Σ p̃(x)·x xᵀ ⊗ (diag P − P Pᵀ), for dense inputs with no anchor."""
+        inputs: Any = self.inputs
+        size, classes = self.weight_shape
+
+        def summand(fresh: Array, values: Array, shares: Array, probs: Array) -> jax.Array:
+            x = dataclasses.replace(inputs, values=values).matrix
+            x = jnp.pad(x, ((0, 0), (0, size - x.shape[1])), constant_values=1) * fresh[:, None]
+
+            def by_class(table: Array) -> jax.Array:
+                return (x[..., None] * self.free_columns(table)[:, None]).reshape(len(x), -1)
+
+            within = dot(by_class(bernoulli_variances(shares, probs)).T, x).reshape(
+                size, -1, size, 1
+            )
+            if classes == 1:
+                return within
+            between = dot(by_class(probs).T, by_class(shares[:, None] * probs)).reshape(
+                self.weight_shape * 2
+            )
+            return jnp.where(jnp.eye(classes, dtype=bool)[:, None], within, -between)
+
+        total = sum_over_blocks(summand, inputs.values, shares, probs)
+        return total.reshape(self.size, self.size)
 
     def prepared(self, dtype: np.dtype, mask: Array | None, anchor: bool) -> tuple[Self, Offsets]:
         inputs, _ = self.inputs.prepared(dtype, None, False)

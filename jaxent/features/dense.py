@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import HIGHEST, Array, dot, namespace, pytree, static, unfused
-from jaxent._blocks import all_blocks, row_sample, sum_over_blocks, sum_over_groups
+from jaxent._blocks import all_blocks, grouped, row_sample, sum_over_blocks, sum_over_groups
 from jaxent._checks import finite, numbers, require
 from jaxent.features.base import Entrywise, FeatureMap, Offsets, is_offset, shape_of_rows, strings
 
@@ -45,6 +45,8 @@ class Dense(FeatureMap):
             # Out of cache, a fused sum reads the rows twice as fast as a product with one column.
             sums = (mass.reshape(-1, 1) * self.values).sum(0)
             return self._scaled(sums.reshape(-1, *mass.shape[1:]))
+        if mass.ndim == 2 and self.values.size > 2**19 and mass.shape[1] <= 16:
+            return self._scaled(sum_over_groups(_split_product, mass, self.values))
         if mass.ndim > 1 or mass.dtype != jnp.float32 or len(mass) <= 4 * _SUM_BLOCK:
             return self._scaled(dot(mass.T, self.values).T)
         return self._scaled(sum_over_groups(_short_sums, mass, self.values))
@@ -115,6 +117,12 @@ def dense(values: Any, *, n_outcomes: int | None = None, names: Any = None) -> D
     return Dense(array.reshape(-1, array.shape[-1]), rows, strings(names, array.shape[-1]))
 
 
+def _split_product(mass: Array, values: Array) -> jax.Array:
+    """XLA gives a product with a small result one thread, and a batch of them all the threads."""
+    parts = next(n for n in (8, 10, 6, 4, 5, 7, 9, 2, 3, 1) if len(mass) % n == 0)
+    return dot(grouped(mass, parts).mT, grouped(values, parts)).sum(0).T
+
+
 def _short_sums(mass: Array, values: Array) -> jax.Array:
     """One float32 dot product over 200,000 rows loses three digits; short ones do not."""
     head = len(mass) - len(mass) % _SUM_BLOCK
@@ -161,9 +169,12 @@ def _offsets(values: Array, mask: Array | None, anchor: bool) -> Array:
 
 def _copy_on_host(given: Array, mask: Array | None, dtype: np.dtype, anchor: bool) -> tuple:
     """The flat values less their offsets, the offsets, and whether every value is finite."""
-    values = _aligned_empty(given.shape, dtype)
     with np.errstate(all="ignore"):
         offsets = _offsets(given, mask, anchor)
+        if given.size <= 2**12 and mask is None:
+            values = (given - offsets[:, None]).astype(dtype, copy=False)
+            return values.reshape(-1, given.shape[-1]), offsets, np.isfinite(values).all()
+    values = _aligned_empty(given.shape, dtype)
     shift = np.broadcast_to(offsets[:, None], given.shape) if offsets.any() else None
     axis = int(len(given) == 1)
 
@@ -191,8 +202,6 @@ def _copy_on_device(given: Array, mask: Array | None, dtype: np.dtype, anchor: b
 def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """JAX adopts a 64-byte-aligned buffer on a CPU; its own copy costs as much as a whole fit."""
     nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < 2**16:
-        return np.empty(shape, dtype)
     buffer = np.empty(nbytes + 64, np.uint8)
     start = -buffer.ctypes.data % 64
     return buffer[start : start + nbytes].view(dtype).reshape(shape)

@@ -6,93 +6,32 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
+from jax.sharding import AxisType, NamedSharding
 
 from jaxent._arrays import Array, is_sparse, pytree, static
-from jaxent.features.base import (
-    Entrywise,
-    FeatureMap,
-    Offsets,
-    is_offset,
-    lanes,
-    shape_of_rows,
-    strings,
-)
-
-
-@pytree
-class Pieces:
-    """The rows of a sparse matrix, cut into pieces of equal width.
-
-    Equal widths turn a product into a few gathers, whatever the lengths of the rows. The number
-    of pieces is rounded up, so that similar matrices share a compilation.
-    """
-
-    columns: Array  # [width, pieces]
-    values: Array  # [width, pieces], zero as padding
-    owners: Array  # [pieces]: the row of each
-    n_rows: int = static()
-
-    @classmethod
-    def cut(cls, csr: Any) -> "Pieces":
-        lengths = np.diff(csr.indptr)
-        typical = csr.nnz / max(np.count_nonzero(lengths), 1)
-        width = 8 if typical > 6 else 4 if typical > 3 else 2
-        counts = -(-lengths // width)
-        total = int(counts.sum())
-        step = 1 << max(total.bit_length() - (3 if total > 4096 else 0), 4)
-        capacity = (total // step + 1) * step
-        starts = (np.cumsum(counts) - counts) * width
-        slots = np.arange(csr.nnz) + np.repeat(starts - csr.indptr[:-1], lengths)
-
-        def stacked(entries: np.ndarray, dtype: Any) -> np.ndarray:
-            padded = np.zeros(capacity * width, dtype)
-            padded[slots] = entries
-            return np.ascontiguousarray(padded.reshape(-1, width).T)
-
-        owners = np.zeros(capacity, np.uint32)
-        owners[:total] = np.repeat(np.arange(len(counts)), counts)
-        return cls(
-            stacked(csr.indices, np.uint32), stacked(csr.data, csr.dtype), owners, len(lengths)
-        )
-
-    def dot(self, operand: Array) -> jax.Array:
-        operand = jnp.asarray(operand)
-        trailing, capacity = operand.shape[1:], len(self.owners)
-        n_lanes = lanes(capacity, self.n_rows, operand.dtype)
-        # Blocks bound the memory that the sums of the pieces take.
-        blocks = math.gcd(capacity, 1 << (capacity * math.prod(trailing) >> 21).bit_length())
-
-        def add(i: Array, total: jax.Array) -> jax.Array:
-            columns, values, owners = (
-                jax.lax.dynamic_slice_in_dim(
-                    array, i * (capacity // blocks), capacity // blocks, -1
-                )
-                for array in (self.columns, self.values, self.owners)
-            )
-            values = values.reshape(*values.shape, *[1] * len(trailing)).astype(operand.dtype)
-            sums = sum(
-                value * operand.at[column].get(mode="promise_in_bounds")
-                for column, value in zip(columns, values, strict=True)
-            )
-            slots = owners * n_lanes + jnp.arange(len(owners), dtype=owners.dtype) % n_lanes
-            return total.at[slots].add(sums, mode="promise_in_bounds")
-
-        total = jnp.zeros((self.n_rows * n_lanes, *trailing), operand.dtype)
-        total = add(0, total) if blocks == 1 else jax.lax.fori_loop(0, blocks, add, total)
-        return total if n_lanes == 1 else total.reshape(self.n_rows, n_lanes, *trailing).sum(1)
+from jaxent._blocks import grouped, ungrouped
+from jaxent.features.base import Entrywise, FeatureMap, Offsets, is_offset, shape_of_rows, strings
+from jaxent.features.pieces import Pieces, cut
 
 
 @pytree
 class Sparse(FeatureMap):
-    """A sparse matrix and its transpose. `offsets` is what could be taken from its full columns."""
+    """A sparse matrix and its transpose; if sharded, those of each device's rows.
+
+    Attributes:
+        offsets: What could be taken from each column that has no zeros.
+        contrast: For such a column, its spread within contexts over its size. None once checked.
+    """
 
     by_row: Pieces
     by_column: Pieces
     offsets: Array
+    contrast: Array | None
     rows: tuple[int, ...] = static()
     names: tuple[str, ...] | None = static(default=None)
+    sharding: NamedSharding | None = static(default=None)
 
     @property
     def size(self) -> int:
@@ -100,47 +39,38 @@ class Sparse(FeatureMap):
 
     @property
     def work(self) -> int:
-        return self.by_row.values.size + self.by_row.n_rows
+        return self.by_row.work + math.prod(self.rows)
 
     def scores(self, weights: Array) -> jax.Array:
-        return self.by_row.dot(weights)
+        if self.sharding is None:
+            return self.by_row.dot(weights)
+        return ungrouped(jax.vmap(Pieces.dot, (0, None))(self.by_row, weights))
 
     def moments(self, mass: Array) -> jax.Array:
-        return self.by_column.dot(mass)
+        if self.sharding is None:
+            return self.by_column.dot(mass)
+        groups = len(self.by_column.values)
+        return jax.vmap(Pieces.dot)(self.by_column, grouped(mass, groups)).sum(0)
 
     def _with_values(self, function: Callable[[Array, Array], Array]) -> Self:
         """Replace the entries by `function(values, the feature of each)`."""
-        by_row = function(self.by_row.values, self.by_row.columns)
-        by_column = function(self.by_column.values, self.by_column.owners)
         return dataclasses.replace(
             self,
-            by_row=dataclasses.replace(self.by_row, values=by_row),
-            by_column=dataclasses.replace(self.by_column, values=by_column),
+            by_row=self.by_row.mapped(lambda values, _, columns: function(values, columns)),
+            by_column=self.by_column.mapped(lambda values, rows, _: function(values, rows)),
         )
 
     def entrywise(self, function: Entrywise) -> Self:
         return self._with_values(lambda values, _: function(values))
 
-    def _refuse_context_offsets(self, dtype: np.dtype) -> None:
-        """Sparse storage cannot take an offset from each context, so the precision must hold it."""
-        columns, values = self.by_row.columns, self.by_row.values
-        counts = np.bincount(columns[values != 0], minlength=self.size)
-        pieces = np.broadcast_to(np.asarray(self.by_row.owners), values.shape)
-        for column in np.flatnonzero(counts == math.prod(self.rows)):
-            entries, here = np.zeros(math.prod(self.rows)), (columns == column) & (values != 0)
-            entries[pieces[here]] = values[here]
-            entries = entries.reshape(self.rows)
-            spread, size = entries.std(1).mean(), np.abs(entries - self.offsets[column]).mean()
-            if 0 < spread < size * np.finfo(dtype).eps ** 0.5:
-                raise ValueError(
-                    f"features column {column} differs far more between contexts than within them, "
-                    f"which {dtype} cannot resolve. Subtract each context's mean, store the column "
-                    "densely with features.concatenate, or turn on jax_enable_x64."
-                )
-
     def prepared(self, dtype: np.dtype, mask: Array | None, anchor: bool) -> tuple[Self, Offsets]:
-        if len(self.rows) == 2 and isinstance(self.by_column.values, np.ndarray):
-            self._refuse_context_offsets(dtype)
+        # Sparse storage cannot take an offset from each context, so the precision must hold it.
+        if isinstance(self.contrast, np.ndarray) and self.contrast.min() ** 2 < np.finfo(dtype).eps:
+            raise ValueError(
+                f"features column {self.contrast.argmin()} differs far more between contexts than "
+                f"within them, which {dtype} cannot resolve. Subtract each context's mean, store "
+                "the column densely with features.concatenate, or turn on jax_enable_x64."
+            )
         offsets = self.offsets * anchor
         shift = not isinstance(offsets, np.ndarray) or offsets.any()
 
@@ -148,13 +78,27 @@ class Sparse(FeatureMap):
             shifted = values - (values != 0) * offsets[feature] if shift else values
             return shifted.astype(dtype, copy=False)
 
-        converted = dataclasses.replace(
-            self._with_values(convert), offsets=np.zeros(self.size, dtype)
-        )
-        return converted, (offsets[None],)
+        converted = self._with_values(convert)
+        pieces = (converted.by_row, converted.by_column)
+        if self.sharding is not None:
+            pieces = jax.tree.map(self._placed, pieces)
+        zeros = np.zeros(self.size, dtype)
+        ready = type(self)(*pieces, zeros, None, self.rows, self.names, self.sharding)
+        return ready, (offsets[None],)
+
+    def _placed(self, array: Array) -> jax.Array:
+        if isinstance(array, np.ndarray):
+            return jax.make_array_from_process_local_data(self.sharding, array)
+        return jax.device_put(array, self.sharding)
 
 
-def sparse(matrix: Any, *, n_outcomes: int | None = None, names: Any = None) -> Sparse:
+def sparse(
+    matrix: Any,
+    *,
+    n_outcomes: int | None = None,
+    names: Any = None,
+    sharding: NamedSharding | None = None,
+) -> Sparse:
     """Features held as a SciPy sparse matrix with one row per outcome.
 
     Args:
@@ -162,29 +106,71 @@ def sparse(matrix: Any, *, n_outcomes: int | None = None, names: Any = None) -> 
         n_outcomes: For a conditional problem, the number Y of candidates. Row `x * Y + y` then
             holds f(x, y). Pad ragged sets with empty rows, and give the problem a `mask`.
         names: A name for each column.
+        sharding: Spreads the rows over devices. With several processes, each passes its own rows.
     """
     if not is_sparse(matrix) or matrix.ndim != 2 or matrix.dtype.kind == "c":
         raise ValueError("features must be a real, two-dimensional SciPy sparse matrix.")
-    n, size = matrix.shape
-    if n == 0 or size == 0:
+    if 0 in matrix.shape:
         raise ValueError(f"features must not be empty; the shape is {matrix.shape}.")
-    rows, names = shape_of_rows(n, n_outcomes), strings(names, size)
-    by_column = matrix.astype(np.float32 if matrix.dtype == np.float32 else np.float64).tocsc()
-    by_column.sum_duplicates()
-    bad = np.flatnonzero(~np.isfinite(by_column.data))
+    rows, names = shape_of_rows(matrix.shape[0], n_outcomes), strings(names, matrix.shape[1])
+    csr = matrix.astype(np.float32 if matrix.dtype == np.float32 else np.float64).tocsr()
+    csr.sum_duplicates()
+    bad = np.flatnonzero(~np.isfinite(csr.data))
     if len(bad):
-        row, column = (
-            by_column.indices[bad[0]],
-            np.searchsorted(by_column.indptr, bad[0], "right") - 1,
-        )
+        row = np.searchsorted(csr.indptr, bad[0], "right") - 1
         raise ValueError(
-            f"features[{row}, {column}] = {by_column.data[bad[0]]} is not finite. "
+            f"features[{row}, {csr.indices[bad[0]]}] = {csr.data[bad[0]]} is not finite. "
             "Drop or impute NaN and infinite entries."
         )
-    offsets = np.zeros(size, by_column.dtype)
-    for column in np.flatnonzero(np.diff(by_column.indptr) == n):
-        entries = by_column.data[by_column.indptr[column] :][:n]
-        offsets[column] = entries[0] * is_offset(
-            entries.min(keepdims=True), entries.max(keepdims=True)
+    if sharding is not None:
+        return _sharded(csr, rows, names, sharding)
+    (by_row,), (by_column,) = cut([csr], _alone), cut([csr.T.tocsr()], _alone)
+    return Sparse(by_row, by_column, *_full_columns(csr, rows, _alone), rows, names)
+
+
+def _alone(array: np.ndarray) -> np.ndarray:
+    return array[None]
+
+
+def _sharded(csr: Any, rows: tuple[int, ...], names: Any, sharding: Any) -> Sparse:
+    if not isinstance(sharding, NamedSharding) or any(sharding.spec[1:]):
+        raise ValueError(f"sharding must be a NamedSharding of the rows alone, not {sharding}.")
+    mesh: Any = sharding.mesh
+    mesh = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+    sharding = NamedSharding(mesh, jax.P(*sharding.spec[:1]))
+    total = mesh.size // sharding.shard_shape((mesh.size,))[0]
+    own = len(
+        {index[0].start for index in sharding.addressable_devices_indices_map((total,)).values()}
+    )
+    shapes = process_allgather(np.array([rows[0], csr.shape[1]]))
+    if rows[0] % own or (shapes != shapes[0]).any():
+        raise ValueError(
+            f"features need the same columns and equally many rows on each of {total} devices, "
+            f"but the processes hold {shapes.tolist()}. Pad with empty rows of weight zero."
         )
-    return Sparse(Pieces.cut(by_column.tocsr()), Pieces.cut(by_column.T), offsets, rows, names)
+    size = csr.shape[0] // own
+    blocks = [csr[start : start + size] for start in range(0, csr.shape[0], size)]
+    by_row, by_column = (
+        jax.tree.map(lambda *arrays: np.stack(arrays), *cut(matrices, process_allgather))
+        for matrices in (blocks, [block.T.tocsr() for block in blocks])
+    )
+    columns = _full_columns(csr, rows, process_allgather)
+    return Sparse(by_row, by_column, *columns, (rows[0] // own * total, *rows[1:]), names, sharding)
+
+
+def _full_columns(csr: Any, rows: tuple[int, ...], gather: Callable) -> tuple[Array, Array | None]:
+    """The offsets and contrasts of the columns that have no zeros."""
+    size = csr.shape[1]
+    full = gather(np.bincount(csr.indices[csr.data != 0], minlength=size) == csr.shape[0]).all(0)
+    offsets, contrast = np.zeros(size, csr.dtype), np.ones(size, csr.dtype)
+    if not full.any():
+        return offsets, None
+    entries = csr[:, full].toarray()
+    low, high = gather(entries.min(0)).min(0), gather(entries.max(0)).max(0)
+    offsets[full] = low * is_offset(low[None], high[None])
+    if len(rows) == 1:
+        return offsets, None
+    spread = gather(entries.reshape(*rows, -1).std(1).mean(0)).mean(0)
+    distance = gather(np.abs(entries - offsets[full]).mean(0)).mean(0)
+    contrast[full] = np.divide(spread, distance, np.ones_like(spread), where=spread * distance > 0)
+    return offsets, contrast

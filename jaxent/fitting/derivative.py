@@ -15,9 +15,9 @@ from jaxent._arrays import Array, dot, pytree
 from jaxent.features.dense import Dense
 from jaxent.solvers import linear
 from jaxent.solvers.newton import prefers_matrix
-from jaxent.solvers.plain import fits_table, product_table
 from jaxent.solvers.preconditioners import preconditioner
 from jaxent.solvers.standard import Standard
+from jaxent.solvers.surveys import fits_table, product_table
 
 
 @pytree
@@ -110,7 +110,7 @@ def _solve_curvature(problem: Standard, weights: Array, free: Array, force: Arra
         return (problem.covariance_product(probs, vector) + softness * vector) * free
 
     fixed, fixed_probs = jax.lax.stop_gradient((problem, probs))
-    if prefers_matrix(problem):
+    if prefers_matrix(problem.features):
         covariance, magnitude = _covariance(fixed, fixed_probs)
         added = fixed.constraints.variance
         inverse = linear.generalised_inverse(covariance + jnp.diag(added), free, magnitude + added)

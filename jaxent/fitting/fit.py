@@ -16,7 +16,7 @@ from jaxent.problem import Problem
 from jaxent.solvers.loop import History, Limits, Search, Status
 from jaxent.solvers.newton import Newton
 from jaxent.solvers.scaling import GIS, IIS
-from jaxent.solvers.search import run
+from jaxent.solvers.search import Plan, run
 from jaxent.solvers.standard import Standard, prior_constant, standardise
 
 
@@ -24,7 +24,7 @@ from jaxent.solvers.standard import Standard, prior_constant, standardise
 class Options:
     """What changes the compiled program."""
 
-    solver: Any = Newton()
+    plan: Plan = Plan()
     history_length: int | None = None
     report: Callable[[int, float], None] | None = None
 
@@ -38,7 +38,8 @@ def default_max_steps(solver: Any) -> int:
 def _default_tol(problem: Standard) -> Array:
     if problem.shares.dtype == jnp.float32:
         return 1e-5
-    if problem.shape[0] * problem.shape[1] + problem.features.size <= 30_000:
+    numbers = problem.shape[0] * problem.shape[1] + problem.features.size
+    if numbers <= 30_000 and problem.features.work <= 10**7:
         return 1e-10
     # A large penalised fit stops once its objective is right to better than 1e-8.
     soft = problem.constraints.variance > 0
@@ -83,12 +84,12 @@ def fit(
     limits = Limits(
         jnp.asarray(_default_tol(standard) if tol is None else tol, dtype),
         jnp.asarray(
-            default_max_steps(options.solver) if max_steps is None else max_steps, jnp.int32
+            default_max_steps(options.plan.solver) if max_steps is None else max_steps, jnp.int32
         ),
         options.report,
     )
     arguments = jax.lax.stop_gradient((standard, Search(weights, jnp.int32(0), history), limits))
-    search = run(options.solver, init is None, *arguments)
+    search = run(options.plan, init is None, *arguments)
 
     invalid = ~_is_valid(arguments[0], arguments[1].weights) | (
         jnp.isnan(search.dual) & (search.steps == 0)

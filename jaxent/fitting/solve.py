@@ -20,6 +20,9 @@ from jaxent.problem import Problem
 from jaxent.solvers.loop import Status
 from jaxent.solvers.newton import Newton
 from jaxent.solvers.scaling import GIS, IIS
+from jaxent.solvers.search import Plan
+
+_CONVERGED = int(Status.CONVERGED)  # NumPy is slow to compare with an enum
 
 
 class BoundaryWarning(UserWarning):
@@ -84,9 +87,20 @@ def solve(
         if history
         else None
     )
-    options = Options(solver, length, update_bar if progress else None)
-    solution = fit(options, problem, init, tol, max_steps)
-    if isinstance(solution.status, jax.core.Tracer) or is_traced(solution.weights):
+    if isinstance(solver, Newton) and not (history or progress or is_traced(problem, init, tol)):
+        # The safeguards take most of the time to compile, so they wait until they are needed.
+        plan = Plan(solver, guarded=False)
+        solution = fit(Options(plan), problem, init, tol, max_steps)
+        if isinstance(solution.status, jax.core.Tracer):  # constants, under a trace
+            solution = fit(Options(Plan(solver)), problem, init, tol, max_steps)
+        elif np.asarray(solution.status) == _CONVERGED:
+            return solution
+        elif plan.cheap_methods(problem.features, problem.dtype):
+            solution = _go_on(solution, problem, solver, tol, max_steps)
+    else:
+        options = Options(Plan(solver, not history), length, update_bar if progress else None)
+        solution = fit(options, problem, init, tol, max_steps)
+    if is_traced(solution.status, solution.weights):
         if progress:
             jax.debug.callback(close_bar, solution.steps)
         return _blank_failure(solution) if throw else solution
@@ -104,6 +118,15 @@ def solve(
     elif throw and status != Status.CONVERGED:
         raise SolveError(explain(solution, problem, solver), solution)
     return solution
+
+
+def _go_on(first: Solution, problem: Problem, solver: Newton, tol: Any, max_steps: Any) -> Solution:
+    """Take guarded steps from where the shortcuts left off."""
+    taken = np.asarray(first.steps)
+    left = (default_max_steps(solver) if max_steps is None else max_steps) - taken
+    start = np.nan_to_num(first.weights, posinf=0, neginf=0).ravel()
+    last = fit(Options(Plan(solver, shortcuts=False)), problem, start, tol, np.int32(left))
+    return dataclasses.replace(last, steps=jax.device_put(taken + np.asarray(last.steps)))
 
 
 def _blank_failure(solution: Solution) -> Solution:

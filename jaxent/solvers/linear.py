@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxent._arrays import Array
+from jaxent._blocks import member_by_member
 
 Linear = Callable[[Array], jax.Array]
 # Solves for the free entries of a right-hand side, and gives zero for the others.
 Solve = Callable[[Array, Array], jax.Array]
 
-_SMALL = 48
+_SMALL = 12
 
 
 def _equilibrated(matrix: Array, free: Array, diagonal: Array) -> tuple[jax.Array, jax.Array]:
@@ -20,14 +21,18 @@ def _equilibrated(matrix: Array, free: Array, diagonal: Array) -> tuple[jax.Arra
     return matrix * scale * scale[:, None], scale
 
 
+def _by_cholesky(matrix: Array, rhs: Array) -> jax.Array:
+    factor = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+    return jax.scipy.linalg.cho_solve((factor, True), rhs)
+
+
 def solve_definite(matrix: Array, rhs: Array, free: Array) -> jax.Array:
     """Solve a positive definite system on the free entries. NaN if it is not definite."""
     matrix, scale = _equilibrated(matrix, free, jnp.diagonal(matrix))
     size = len(rhs)
     matrix = jnp.where(jnp.eye(size, dtype=bool), 1, matrix)
     if size > _SMALL:
-        factor = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
-        return scale * jax.scipy.linalg.cho_solve((factor, True), scale * rhs)
+        return scale * member_by_member(_by_cholesky, matrix, scale * rhs)
     # LAPACK is called once for each member of a sweep; elimination vectorises over them.
     index = jnp.arange(size)
 

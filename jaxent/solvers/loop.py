@@ -66,13 +66,18 @@ class Method:
     budget: int | None = dataclasses.field(default=None, init=False, repr=False)
     narrow: bool = dataclasses.field(default=False, init=False, repr=False)  # works in float32
 
+    @property
+    def starts_unseen(self) -> bool:
+        """Whether the first step only evaluates the start, and so does not count."""
+        return False
+
     def start(
         self, problem: Standard, weights: Array, tol: Array
     ) -> tuple[Point, Any, Evidence, Step]:
         """The first point, the method's memory, what is known so far, and the step function."""
         raise NotImplementedError
 
-    def handover(self, start: Array, end: Point) -> Array:
+    def handover(self, problem: Standard, start: Array, end: Point) -> Array:
         """Where the next method should start, after this one failed to settle."""
         return jnp.where(jnp.isfinite(end.residual), end.weights, start)
 
@@ -86,8 +91,14 @@ class Confirm(Method):
     def start(
         self, problem: Standard, weights: Array, tol: Array
     ) -> tuple[Point, Any, Evidence, Step]:
+        _, probs, log_z = problem.softmax(weights)
+        narrow, narrow_probs = cast_floats((problem, probs), jnp.float32)
+        variance = narrow.features.variances(narrow.shares, narrow_probs)  # only a unit of measure
+        point = problem.point(
+            weights, log_z, problem.shortfall(probs), variance.astype(probs.dtype)
+        )
         evidence = Evidence(weights)
-        return problem.evaluate(weights), None, evidence, lambda point, _: (point, None, evidence)
+        return point, None, evidence, lambda point, _: (point, None, evidence)
 
 
 @pytree
@@ -134,15 +145,13 @@ def iterate(method: Method, problem: Standard, search: Search, limits: Limits) -
     """Step from where `search` stands until there is a verdict."""
     if not method.narrow:
         return _iterate(method, problem, search, limits)
-    limits = dataclasses.replace(limits, tol=jnp.maximum(limits.tol / 3, 1e-5))
+    limits = dataclasses.replace(limits, tol=jnp.maximum(0.9 * limits.tol, 1e-5))
     end = cast_floats(
         _iterate(method, *cast_floats((problem, search, limits), jnp.float32)), jnp.float64
     )
     # Only float64 gives verdicts.
     status = jnp.where(end.status == Status.CONVERGED, _UNCONFIRMED, jnp.int32(Status.STALLED))
-    # Past the last step towards a face, float64 could no longer see it.
-    weights = jnp.where(end.status == Status.BOUNDARY, search.weights, end.weights)
-    return dataclasses.replace(end, status=status, weights=weights)
+    return dataclasses.replace(end, status=status)
 
 
 def _iterate(method: Method, problem: Standard, search: Search, limits: Limits) -> Search:
@@ -168,8 +177,6 @@ def _iterate(method: Method, problem: Standard, search: Search, limits: Limits) 
                 history.dual.at[steps].set(point.dual),
                 history.residual.at[steps].set(point.residual),
             )
-        if limits.report is not None:
-            jax.debug.callback(limits.report, steps, point.residual)
         return Search(
             point.weights,
             steps,
@@ -184,16 +191,21 @@ def _iterate(method: Method, problem: Standard, search: Search, limits: Limits) 
     def advance(state: tuple[Point, Any, Search]) -> tuple[Point, Any, Search]:
         point, memory, now = state
         point, memory, evidence = step(point, memory)
+        if limits.report is not None:
+            jax.debug.callback(limits.report, now.steps + 1, point.residual)
         return point, memory, judge(point, evidence, now.steps + 1, now.history)
 
     point, memory, evidence, step = method.start(problem, search.weights, limits.tol)
     if search.status is not None:
         evidence = dataclasses.replace(evidence, finished=search.converged)
-    state = (point, memory, judge(point, evidence, search.steps, search.history))
+    steps = search.steps - 1 if method.starts_unseen else search.steps
+    state = (point, memory, judge(point, evidence, steps, search.history))
+    if method.budget == 0:
+        return state[2]
     point, _, end = jax.lax.while_loop(lambda state: state[2].status == _RUNNING, advance, state)
     if method.budget is None:
         return end
-    weights = jnp.where(end.unsettled, method.handover(search.weights, point), end.weights)
+    weights = jnp.where(end.unsettled, method.handover(problem, search.weights, point), end.weights)
     return dataclasses.replace(end, weights=weights)
 
 

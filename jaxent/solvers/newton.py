@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxent._arrays import Array, dot, pytree
+from jaxent.features.base import FeatureMap
 from jaxent.features.dense import Dense
 from jaxent.solvers import linear
 from jaxent.solvers.line import Line
@@ -37,10 +38,10 @@ class Newton:
             raise ValueError(f"hessian must be auto, exact, cg or autodiff, not {self.hessian!r}.")
 
 
-def prefers_matrix(problem: Standard) -> bool:
+def prefers_matrix(features: FeatureMap) -> bool:
     """Whether forming the Hessian is cheaper than the products that conjugate gradients need."""
-    size, cost = problem.features.size, problem.features.size * problem.features.work
-    if isinstance(problem.features, Dense):
+    size, cost = features.size, features.size * features.work
+    if isinstance(features, Dense):
         return size <= 256 or (size <= 2048 and cost <= 1e10)
     return size <= 8 or (size <= 512 and cost <= 2e7)
 
@@ -132,15 +133,10 @@ class Guarded(Method):
     ) -> tuple[Point, Any, Evidence, Step]:
         constraints = problem.constraints
         least_ridge = problem.eps * (1 if self.hessian == "cg" else 2 + problem.features.size**0.5)
-        solve = (
-            _by_cg(problem, tol, self.narrow) if self.hessian == "cg" else self._by_matrix(problem)
-        )
+        solve = by_cg(problem, tol, False) if self.hessian == "cg" else self._by_matrix(problem)
 
         def step(point: Point, memory: _Memory) -> tuple[Point, _Memory, Evidence]:
-            # A target that is met to rounding has nothing to ask if its feature cannot move.
-            constant = (point.variance <= (4 * point.noise) ** 2) & (constraints.variance == 0)
-            content = (constant | memory.on_face) & (jnp.abs(point.gap) <= point.allowance)
-            gap = jnp.where(content, 0, point.gap)
+            gap = problem.demands(point, memory.on_face)
             ridge = memory.ridge * point.variance + point.least_curvature + (problem.eps * gap) ** 2
             direction = solve(point, gap, ridge)
             broken = ~jnp.isfinite(direction).all()
@@ -194,16 +190,7 @@ class Guarded(Method):
         return solve
 
 
-@dataclasses.dataclass(frozen=True)
-class SinglePrecisionCG(Guarded):
-    """Goes as far as float32 can, at half the cost. The next method checks it in float64."""
-
-    budget: int | None = 40
-    hessian: str = "cg"
-    narrow: bool = True
-
-
-def _by_cg(
+def by_cg(
     problem: Standard, tol: Array, shortcut: bool
 ) -> Callable[[Point, Array, Array], jax.Array]:
     approximate = preconditioner(problem)
@@ -215,7 +202,7 @@ def _by_cg(
         restricted = approximate(point.probs, point.variance, added)
         # Solve more exactly as the optimum nears. A shortcut needs only to reach the tolerance; a
         # step that gives a verdict must also find the flat direction that a face would leave.
-        enough = 0.3 * tol / point.residual if shortcut else 0
+        enough = 0.5 * tol / point.residual if shortcut else 0
         accuracy = jnp.maximum(point.residual**0.5, enough).clip(1e-3, 0.4)
 
         def product(vector: Array) -> jax.Array:

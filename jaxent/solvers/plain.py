@@ -1,130 +1,84 @@
-"""Plain Newton steps on dense features: one pass over the data each, and no line search.
+"""Plain Newton steps: no line search and no certificates, only a step back if Ψ fell.
 
-They settle most problems at a fraction of the guarded step's cost, and hand the others to it.
-Only the Hessian is computed in float32; it steers, and does not decide the answer.
+They settle most problems at a fraction of the guarded step's cost, to run and to compile, and
+hand the others to it. Each method's first step only looks at the start, so that the pass over the
+data is compiled once.
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxent._arrays import Array, dot, pytree
-from jaxent._blocks import row_sample, sum_over_blocks
+from jaxent._arrays import Array, pytree
+from jaxent.features.crossed import Crossed
 from jaxent.features.dense import Dense
+from jaxent.solvers.line import Line
 from jaxent.solvers.loop import Evidence, Method, Step
-from jaxent.solvers.newton import direct_direction
+from jaxent.solvers.newton import by_cg, direct_direction
 from jaxent.solvers.standard import Point, Standard
+from jaxent.solvers.surveys import Survey, surveyor, typical_logit
 
-_RIDGE = 2e-6
+LARGE = 2**16  # multiplications in one product with the features
 MEMBERS = "jaxent_members"  # the axis of a chunk of a sweep
 
 
 @pytree
-class Survey:
-    """Σ p̃(x) log Z, the moments, the covariance, and the size of the terms in its diagonal."""
+class _Course:
+    """Newton's direction at the last good point, d·∇Ψ, and the share of the step to try."""
 
-    log_z: Array
-    moments: Array
-    covariance: Array
-    magnitude: Array
+    direction: Array
+    slope: Array
+    length: Array
+
+    @property
+    def move(self) -> jax.Array:
+        return self.direction * self.length
+
+    @property
+    def hopeless(self) -> jax.Array:
+        return ~(self.slope < 1e3)
+
+    @property
+    def shorter(self) -> "_Course":
+        return dataclasses.replace(self, length=self.length / 4)
 
 
-# (weights, an estimate of log Z, whether the covariance is wanted)
-Surveyor = Callable[[Array, Array, bool], Survey]
+def _trusted(slope: Array) -> jax.Array:
+    """The length of a step that changes the scores by at most two, in root mean square."""
+    return jnp.minimum(1, 2 * jax.lax.rsqrt(jnp.abs(slope)))
 
 
-def fits_table(problem: Standard) -> bool:
-    features = problem.features
-    return (
-        isinstance(features, Dense)
-        and problem.shape[0] == 1
-        and features.work * features.size <= 2**24
+def _unseen(weights: Array) -> tuple[Point, _Course]:
+    """A start that anything improves on, and a step that stays there."""
+    zeros, zero = jnp.zeros_like(weights), jnp.zeros((), weights.dtype)
+    point = Point(weights, zero - jnp.inf, zeros, zeros, zeros, zeros, zeros, zero + jnp.inf)
+    return point, _Course(zeros, zero, zero + 1)
+
+
+def _rose(problem: Standard, before: Point, after: Point, log_z: Array) -> jax.Array:
+    rounding = 16 * problem.eps * (1 + jnp.abs(log_z) + jnp.abs(before.dual))
+    return (after.dual > before.dual - rounding) | (before.dual == -jnp.inf)
+
+
+def _ceiling(problem: Standard) -> Array:
+    """More than the divergence of any distribution. Only an infeasible problem's Ψ exceeds it."""
+    if problem.joint is not None:
+        return jnp.inf
+    lowest = (
+        0 if problem.log_prior is None else jnp.where(problem.available, problem.log_prior, 0).min()
     )
+    return jnp.where((problem.constraints.variance == 0).all(), 0.01 - lowest, jnp.inf)
 
 
-def _from_sums(estimate: Array, total: Array, first: Array, second: Array, centre: Array) -> Survey:
-    moments, second = first / total, second.astype(first.dtype) / total
-    covariance = second - jnp.outer(moments - centre, moments - centre)
-    return Survey(estimate + jnp.log(total), moments, covariance, jnp.diagonal(second))
-
-
-def product_table(matrix: Array, dtype: Any) -> tuple[jax.Array, Callable[[Array], jax.Array]]:
-    """The products of all pairs of columns, and the function that makes a matrix of their means.
-
-    With features shared by a sweep, one matrix product then gives every member's second moments.
-    """
-    i, j = np.triu_indices(matrix.shape[1])
-    position = np.zeros((matrix.shape[1],) * 2, np.int32)
-    position[i, j] = position[j, i] = np.arange(len(i))
-    return (matrix[:, i] * matrix[:, j]).astype(dtype), lambda means: means[position]
-
-
-def _by_table(problem: Standard, features: Dense) -> Surveyor:
-    centre = row_sample(features.matrix).mean(0)
-    table, unpack = product_table(features.matrix - centre, jnp.float32)
-    padded = Dense(jnp.pad(features.matrix, ((0, 0), (0, 1)), constant_values=1), features.rows)
-
-    def survey(weights: Array, estimate: Array, wanted: bool) -> Survey:
-        logits = dot(jnp.append(weights, -estimate), padded.values.T)
-        terms = jnp.exp(logits if problem.log_prior is None else logits + problem.log_prior[0])
-        sums = padded.moments(terms)
-        second = unpack(dot(terms.astype(jnp.float32), table)) if wanted else jnp.zeros((1, 1))
-        return _from_sums(estimate, sums[-1], sums[:-1], second, centre)
-
-    return survey
-
-
-def _gram(rows: Array, wanted: bool) -> jax.Array:
-    rows = rows.astype(jnp.float32)
-    return dot(rows.T, rows) if wanted else jnp.zeros((rows.shape[1],) * 2, jnp.float32)
-
-
-def _by_outcomes(problem: Standard, features: Dense) -> Surveyor:
-    centre = row_sample(features.values).mean(0) * features.scale
-
-    def survey(weights: Array, estimate: Array, wanted: bool) -> Survey:
-        def summand(fresh: Array, values: Array, prior: Array | None) -> tuple:
-            block = dataclasses.replace(features, values=values)
-            prior = 0 if prior is None else prior
-            terms = jnp.where(fresh, jnp.exp(block.scores(weights) + prior - estimate), 0)
-            rows = (block.matrix - centre) * jnp.sqrt(terms)[:, None]
-            return terms.sum(), block.moments(terms), _gram(rows, wanted)
-
-        prior = None if problem.log_prior is None else problem.log_prior[0]
-        total, first, second = sum_over_blocks(summand, features.values, prior)
-        return _from_sums(estimate, total, first, second, centre)
-
-    return survey
-
-
-def _by_contexts(problem: Standard, features: Dense) -> Surveyor:
-    rows = features.values.reshape(problem.shape[0], -1)
-    own_prior = problem.log_prior is not None and len(problem.log_prior) > 1
-
-    def survey(weights: Array, _: Array, wanted: bool) -> Survey:
-        def summand(fresh: Array, rows: Array, shares: Array, prior: Array | None) -> tuple:
-            block = dataclasses.replace(features, values=rows.reshape(-1, features.size))
-            shares, prior = shares * fresh, prior if own_prior else problem.log_prior
-            part = dataclasses.replace(problem, features=block, shares=shares, log_prior=prior)
-            _, probs, log_z = part.softmax(weights)
-            moments = block.moments((shares[:, None] * probs).ravel())
-            return log_z, moments, _gram(block.deviations(shares, probs), wanted)
-
-        prior = problem.log_prior if own_prior else None
-        log_z, moments, gram = sum_over_blocks(summand, rows, problem.shares, prior)
-        covariance = gram.astype(moments.dtype)
-        return Survey(log_z, moments, covariance, jnp.diagonal(covariance))
-
-    return survey
+def _either(condition: Array, first: Any, second: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)
 
 
 @dataclasses.dataclass(frozen=True)
 class Plain(Method):
-    """Take Newton's step, and go back to take less of it if Ψ fell.
+    """On dense features, with the Hessian as a matrix.
 
     Attributes:
         swept: Whether the problem is a member of a sweep.
@@ -135,71 +89,143 @@ class Plain(Method):
     swept: bool = False
     shared_features: bool = False
 
-    def handover(self, start: Array, end: Point) -> Array:
+    @property
+    def starts_unseen(self) -> bool:
+        return not self.swept  # members that share a start share the first pass
+
+    def handover(self, problem: Standard, start: Array, end: Point) -> Array:
         # In float32 these steps can come so close to a face that it no longer shows.
-        return jnp.where((end.residual < 1e-2) & (start.dtype == jnp.float64), end.weights, start)
+        near = (end.residual < 1e-2) & (start.dtype == jnp.float64)
+        return jnp.where(near | (end.dual > _ceiling(problem)), end.weights, start)
 
     def start(
         self, problem: Standard, weights: Array, tol: Array
     ) -> tuple[Point, Any, Evidence, Step]:
-        features = problem.features
-        assert isinstance(features, Dense)
-        if self.shared_features and fits_table(problem):
-            survey = _by_table(problem, features)
-        else:
-            survey = (_by_outcomes if problem.shape[0] == 1 else _by_contexts)(problem, features)
+        # A small problem gains nothing from a rough Hessian, or from keeping an old one.
+        thrifty = self.swept or problem.features.work > LARGE
+        dtype = jnp.float32 if thrifty else weights.dtype
+        ridge = 2e-6 if dtype == jnp.float32 else 1e-8  # to cover the Hessian's rounding
+        survey, ceiling = surveyor(problem, dtype, self.shared_features), _ceiling(problem)
 
-        def assess(weights: Array, seen: Survey) -> tuple[Point, jax.Array, jax.Array]:
-            rounding = _RIDGE * seen.magnitude
-            variance = jnp.maximum(jnp.diagonal(seen.covariance) - rounding, 0)
-            point = problem.point(weights, seen.log_z, problem.origin - seen.moments, variance)
-            added = problem.constraints.variance + rounding + point.least_curvature
-            gap = jnp.where((variance == 0) & (jnp.abs(point.gap) <= point.allowance), 0, point.gap)
-            direction = direct_direction(problem, point, gap, seen.covariance + jnp.diag(added))
-            return point, direction, jnp.sum(direction * gap)
-
-        def step(point: Point, memory: tuple) -> tuple[Point, tuple, Evidence]:
-            seen, direction, slope, caution = memory
-            move = direction * caution * jnp.minimum(1, 2 * jax.lax.rsqrt(slope))
-            weights = point.weights + move
-            estimate = seen.log_z + jnp.sum(
-                move * seen.moments
-            )  # a lower bound, so Z cannot underflow
+        def look(weights: Array, seen: Survey, course: _Course, first: bool) -> Survey:
+            # A lower bound on log Z, so that Z cannot underflow.
+            estimate = seen.log_z + jnp.sum(course.move * seen.moments)
+            if first or not thrifty:
+                return survey(weights, estimate, True)
 
             def with_old_hessian() -> Survey:
                 new = survey(weights, estimate, False)
                 return dataclasses.replace(seen, log_z=new.log_z, moments=new.moments)
 
-            close = jax.lax.pmax(slope, MEMBERS) < 1e-7 if self.swept else slope < 1e-5
-            new = jax.lax.cond(close, with_old_hessian, lambda: survey(weights, estimate, True))
-            after, new_direction, new_slope = assess(weights, new)
-            rounding = 16 * problem.eps * (1 + jnp.abs(seen.log_z) + jnp.abs(point.dual))
-            rose = (after.dual > point.dual - rounding) & jnp.isfinite(new_slope)
+            if self.swept:
+                close = jax.lax.pmax(jnp.where(course.hopeless, 0, course.slope), MEMBERS) < 1e-7
+            else:
+                close = (course.slope < 1e-5) & (course.slope > 0)
+            return jax.lax.cond(close, with_old_hessian, lambda: survey(weights, estimate, True))
+
+        def step(point: Point, memory: tuple, first: bool = False) -> tuple[Point, tuple, Evidence]:
+            course, seen, first_variance = memory
+            weights = point.weights + course.move
+            new = look(weights, seen, course, first)
+            rounding = ridge * new.magnitude
+            variance = jnp.maximum(jnp.diagonal(new.covariance) - rounding, 0)
+            after = problem.point(weights, new.log_z, problem.origin - new.moments, variance)
+            added = problem.constraints.variance + rounding + after.least_curvature
+            gap = problem.demands(after)
+            direction = direct_direction(problem, after, gap, new.covariance + jnp.diag(added))
+            slope = jnp.sum(direction * gap)
+
+            unseen = point.dual == -jnp.inf
+            first_variance = jnp.where(unseen, variance, first_variance)
+            rose = _rose(problem, point, after, seen.log_z) & (jnp.isfinite(slope) | unseen)
             # On the way to a face the slope falls by a factor of e in each step, not faster.
-            finished = rose & (new_slope <= 100 * tol**2) & (new_slope <= slope / 100)
+            fast = (slope <= 100 * tol**2) & (slope <= course.slope / 100)
+            finished = rose & (fast | (unseen & (slope <= (16 * problem.eps) ** 2)))
             # A variance that has all but vanished may be a face that the ridge hides.
-            finished &= (after.variance >= 1e-3 * first_variance).all()
-            kept = jax.tree.map(
-                lambda new, old: jnp.where(rose, new, old),
-                (after, new, new_direction, new_slope, jnp.ones_like(caution)),
-                (point, seen, direction, slope, caution / 4),
+            finished &= (variance >= 1e-3 * first_variance).all()
+            point, course, seen = _either(
+                rose,
+                (after, _Course(direction, slope, _trusted(slope)), new),
+                (point, course.shorter, seen),
             )
-            hopeless = ~(kept[3] < 1e3)
-            return kept[0], kept[1:], Evidence(direction, finished=finished, stuck=hopeless)
+            beyond = point.dual > ceiling
+            course = dataclasses.replace(course, slope=jnp.where(beyond, jnp.inf, course.slope))
+            evidence = Evidence(direction, finished=finished, stuck=course.hopeless)
+            return point, (course, seen, first_variance), evidence
 
-        estimate = (
-            jnp.zeros((), weights.dtype)
-            if problem.shape[0] > 1
-            else _typical_logit(problem, features, weights)
-        )
-        seen = survey(weights, estimate, True)
-        point, direction, slope = assess(weights, seen)
-        first_variance = point.variance
-        evidence = Evidence(direction, finished=slope <= (16 * problem.eps) ** 2)
-        return point, (seen, direction, slope, jnp.ones_like(slope)), evidence, step
+        point, course = _unseen(weights)
+        zeros = point.gap
+        seen = Survey(typical_logit(problem, weights), zeros, jnp.outer(zeros, zeros), zeros)
+        memory = (course, seen, zeros)
+        if self.starts_unseen:
+            return point, memory, Evidence(weights), step
+        return *step(point, memory, first=True), step
 
 
-def _typical_logit(problem: Standard, features: Dense, weights: Array) -> jax.Array:
-    """A level for the first exponentials, which a sample of the outcomes is enough to set."""
-    scores = dot(row_sample(features.values), weights * features.scale)
-    return scores.max()
+@dataclasses.dataclass(frozen=True)
+class Truncated(Method):
+    """On any features, with each step solved roughly by conjugate gradients."""
+
+    budget: int | None = 40
+    narrow: bool = False
+
+    @property
+    def starts_unseen(self) -> bool:
+        return True
+
+    def start(
+        self, problem: Standard, weights: Array, tol: Array
+    ) -> tuple[Point, Any, Evidence, Step]:
+        solve, bounded = by_cg(problem, tol, shortcut=True), has_maximum(problem)
+        dense = isinstance(getattr(problem.features, "inputs", problem.features), Dense)
+        # These steps cannot tell a face. In float32 they could also come too close to see it.
+        useless = ~bounded & (problem.eps > 1e-10 and not self.narrow)
+
+        def step(point: Point, course: _Course) -> tuple[Point, _Course, Evidence]:
+            after = problem.evaluate(point.weights + course.move)
+            at_rounding = after.residual <= tol
+            if self.narrow:  # float64 will make no allowance for float32's rounding
+                scale = jnp.sqrt(after.variance + problem.constraints.variance)
+                miss = jnp.where(jnp.abs(after.gap) > after.noise, jnp.abs(after.gap) / scale, 0)
+                after = dataclasses.replace(after, residual=miss.max())
+            rose = _rose(problem, point, after, jnp.sum(jnp.abs(after.weights * problem.origin)))
+            idle = at_rounding & (after.residual > point.residual / 2)
+            done = rose & (idle | (after.residual <= tol))
+            # A zero gradient costs no iterations.
+            gap = jnp.where(rose & ~done & ~useless, problem.demands(after), 0)
+            ridge = problem.eps * after.variance + after.least_curvature + (problem.eps * gap) ** 2
+            direction = solve(after, gap, ridge)
+            slope = jnp.sum(direction * gap)
+            if dense:
+                length = _trusted(slope)
+            else:  # a rare feature can overshoot by far, and hardly show in the slope
+                line = Line.along(problem, after, gap, ridge, direction)
+                length = line.search(4 if problem.constraints.upper is None else 1)
+            after = dataclasses.replace(after, probs=None, log_probs=None)
+            point, course = _either(
+                rose,
+                (after, _Course(direction, slope, length)),
+                (point, course.shorter),
+            )
+            if self.narrow:
+                point = dataclasses.replace(point, residual=jnp.where(done, 0, point.residual))
+            hopeless = useless | course.hopeless | ((course.length < 1e-4) & ~done)
+            stuck = hopeless | (done & ~bounded)
+            return point, course, Evidence(direction, finished=bounded, stuck=stuck)
+
+        return *_unseen(weights), Evidence(weights), step
+
+
+def has_maximum(problem: Standard) -> jax.Array:
+    """Whether penalties rule out a face, so that a small residual is all that must be shown."""
+    constraints, features = problem.constraints, problem.features
+    held = constraints.variance > 0
+    if problem.joint is None:
+        return held.all()
+    if constraints.upper is not None:
+        held |= (constraints.lower < 0) & (constraints.upper > 0)
+    if isinstance(features, Crossed) and features.unit is not None and problem.log_prior is None:
+        # Free intercepts stay finite if every class was seen.
+        seen = (problem.joint.sum(0) > 0).all()
+        return held.all() | (held.reshape(features.weight_shape)[:-1].all() & seen)
+    return held.all()

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxent._arrays import Array, dot, row_sums
-from jaxent._blocks import row_sample
+from jaxent._blocks import member_by_member, row_sample
 from jaxent.features.base import bernoulli_variances
 from jaxent.features.crossed import Crossed
 from jaxent.features.dense import Dense
@@ -59,14 +59,15 @@ def _per_input(problem: Standard, features: Crossed) -> Preconditioner:
             inverse = jnp.where(free, 1 / (diagonal + added), 0)
             share = diagonal * inverse
             null = (diagonal * (1.001 - share)).sum(1, keepdims=True)
-            coupling = jnp.where((null > 0) & (features.reference is None), 1 / null, 0)
-            centre = mean * free * free[-1]
+            coupling = jnp.where(null > 0, 1 / null, 0)
 
             def apply(residual: Array) -> jax.Array:
                 r = residual.reshape(shape)
-                r = r - centre * r[-1]
-                z = r * inverse + share * coupling * row_sums(share * r)
-                return z.at[-1].add(-(centre * z).sum(0)).ravel()
+                r = r - mean * free * (free[-1] * r[-1])
+                z = r * inverse
+                if features.reference is None:
+                    z += share * coupling * row_sums(share * r)
+                return z.at[-1].add(-dot(mean[:, 0], z) * free[-1]).ravel()
 
             return apply
 
@@ -97,16 +98,18 @@ def _kronecker(problem: Standard, features: Crossed, inputs: Dense) -> Precondit
     penalty += jnp.where(squares > 0, floor * jnp.diagonal(gram), 1)
     # A Cholesky factor would do, but inverting it wakes BLAS threads that then slow XLA's own.
     root = jnp.sqrt(jnp.diagonal(gram) + penalty)
-    values, vectors = jnp.linalg.eigh((gram + jnp.diag(penalty)) / root / root[:, None])
+    values, vectors = member_by_member(
+        jnp.linalg.eigh, (gram + jnp.diag(penalty)) / root / root[:, None]
+    )
     whiten = (vectors / jnp.sqrt(jnp.maximum(values, floor))).T / root
-    penalised, rotation = jnp.linalg.eigh(dot(whiten * penalty, whiten.T))
+    penalised, rotation = member_by_member(jnp.linalg.eigh, dot(whiten * penalty, whiten.T))
     basis, penalised = dot(whiten.T, rotation), penalised.clip(floor, 1)[:, None]
 
     def at(probs: Array, variance: Array, added: Array) -> Callable[[Array], Linear]:
         weighted = features.free_columns(probs) * jnp.sqrt(problem.shares)[:, None]
         exact = features.free_columns(bernoulli_variances(problem.shares, probs)).sum(0)
         between = jnp.where(jnp.eye(classes, dtype=bool), exact + 1e-30, -dot(weighted.T, weighted))
-        curvature, mixing = jnp.linalg.eigh(between)
+        curvature, mixing = member_by_member(jnp.linalg.eigh, between)
         curvature = jnp.maximum(curvature, 16 * problem.eps * curvature[-1])
         if features.reference is None:  # a constant added to every class has no curvature
             curvature += jnp.square(mixing.sum(0)) / classes * 1e-3 * curvature[-1]

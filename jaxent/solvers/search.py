@@ -9,65 +9,97 @@ import jax
 import jax.numpy as jnp
 
 from jaxent._blocks import count_groups, grouped, ungrouped
-from jaxent.features.dense import Dense
+from jaxent.features.base import FeatureMap
 from jaxent.solvers.first_order import Optax
 from jaxent.solvers.loop import Confirm, Limits, Method, Search, iterate
-from jaxent.solvers.newton import MAX_HESSIAN, Guarded, Newton, SinglePrecisionCG, prefers_matrix
-from jaxent.solvers.plain import MEMBERS, Plain, fits_table
+from jaxent.solvers.newton import MAX_HESSIAN, Guarded, Newton, prefers_matrix
+from jaxent.solvers.plain import LARGE, MEMBERS, Plain, Truncated
 from jaxent.solvers.scaling import GIS, IIS, Scaling
 from jaxent.solvers.standard import Standard
+from jaxent.solvers.surveys import can_survey, fits_table
 from jaxent.solvers.warm_start import from_sample
 
 Arguments = tuple[Standard, Search, Limits]
 
 
-def _methods(
-    solver: Any, problem: Standard, search: Search, swept: bool, shared: bool
-) -> list[Method]:
-    """Shortcuts first. The last method has every safeguard, and the last word."""
-    if isinstance(solver, GIS | IIS):
-        return [Scaling(improved=isinstance(solver, IIS))]
-    if not isinstance(solver, Newton):
-        return [Optax(solver)]
-    if solver.hessian == "cg" or (solver.hessian == "auto" and not prefers_matrix(problem)):
-        halves = problem.shares.dtype == jnp.float64 and problem.features.work > 2**16
-        return [SinglePrecisionCG(), Confirm()] * halves + [Guarded("cg")]
-    if problem.features.size > MAX_HESSIAN:
-        raise ValueError(
-            f"A Hessian for {problem.features.size} weights is too large (the limit is "
-            f"{MAX_HESSIAN}). Use Newton(), which then works without one."
-        )
-    if solver.hessian == "autodiff":
-        return [Guarded("autodiff")]
-    plain = isinstance(problem.features, Dense) and (swept or problem.features.work > 2**16)
-    return [Plain(swept=swept, shared_features=shared)] * (plain and search.history is None) + [
-        Guarded()
-    ]
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What decides the methods, and so the compiled program.
+
+    Attributes:
+        shortcuts: Whether cheap methods may go first.
+        guarded: Whether the method with every safeguard follows them. An eager solve leaves it
+            out until it is needed, since it takes most of the time to compile.
+    """
+
+    solver: Any = Newton()
+    shortcuts: bool = True
+    guarded: bool = True
+
+    def cheap_methods(
+        self, features: FeatureMap, dtype: Any, swept: bool = False, shared: bool = False
+    ) -> list[Method]:
+        if (
+            not (self.shortcuts and isinstance(self.solver, Newton))
+            or self.solver.hessian == "autodiff"
+        ):
+            return []
+        large = features.work > LARGE
+        by_matrix = self._by_matrix(features)
+        if can_survey(features) and (
+            by_matrix or (self.solver == Newton() and features.size <= 256)
+        ):
+            return [Plain(swept=swept, shared_features=shared)] * (
+                large or swept or not self.guarded
+            )
+        if by_matrix or not large:
+            return []
+        return [Truncated(narrow=True), Confirm()] if dtype == jnp.float64 else [Truncated()]
+
+    def _by_matrix(self, features: FeatureMap) -> bool:
+        hessian = self.solver.hessian
+        if hessian in ("exact", "autodiff") and features.size > MAX_HESSIAN:
+            raise ValueError(
+                f"A Hessian for {features.size} weights is too large (the limit is "
+                f"{MAX_HESSIAN}). Use Newton(), which then works without one."
+            )
+        return prefers_matrix(features) if hessian == "auto" else hessian != "cg"
+
+    def methods(self, problem: Standard, swept: bool = False, shared: bool = False) -> list[Method]:
+        """Shortcuts first. The last method has every safeguard, and the last word."""
+        if isinstance(self.solver, GIS | IIS):
+            return [Scaling(improved=isinstance(self.solver, IIS))]
+        if not isinstance(self.solver, Newton):
+            return [Optax(self.solver)]
+        cheap = self.cheap_methods(problem.features, problem.shares.dtype, swept, shared)
+        if cheap and not self.guarded:
+            return cheap
+        hessian = "exact" if self._by_matrix(problem.features) else "cg"
+        return [*cheap, Guarded("autodiff" if self.solver.hessian == "autodiff" else hessian)]
 
 
-def run(solver: Any, cold: bool, problem: Standard, search: Search, limits: Limits) -> Search:
+def run(plan: Plan, cold: bool, problem: Standard, search: Search, limits: Limits) -> Search:
     """Search for the maximum. Under `vmap` this sees the whole sweep, and takes it in chunks."""
 
     @jax.custom_batching.custom_vmap
     def one(problem: Standard, search: Search, limits: Limits) -> Search:
-        first, *rest = _methods(solver, problem, search, swept=False, shared=False)
-        if cold and rest and search.history is None:
+        first, *rest = plan.methods(problem)
+        if cold and first.budget is not None:
             search = from_sample(first, problem, search)
         search = iterate(first, problem, search, limits)
         for method in rest:
-            search = jax.lax.cond(
-                search.unsettled,
-                functools.partial(iterate, method, problem, limits=limits),
-                lambda s: s,
-                search,
-            )
+            go_on = functools.partial(iterate, method, problem, limits=limits)
+            if isinstance(method, Confirm):  # outside a branch, it shares `probs` with the result
+                search = go_on(search)
+            else:
+                search = jax.lax.cond(search.unsettled, go_on, lambda s: s, search)
         return search
 
     @one.def_vmap
     def many(size: int, batched: list, *arguments: Any) -> tuple[Search, Any]:
         # An outer vmap loops over whole sweeps, so that memory stays that of one chunk.
         sweep = jax.custom_batching.sequential_vmap(
-            functools.partial(_sweep, solver, size, tuple(batched))
+            functools.partial(_sweep, plan, size, tuple(batched))
         )
         result = sweep(*arguments)
         return result, jax.tree.map(lambda _: True, result)
@@ -76,15 +108,15 @@ def run(solver: Any, cold: bool, problem: Standard, search: Search, limits: Limi
 
 
 def _sweep(
-    solver: Any, size: int, batched: Any, problem: Standard, search: Search, limits: Limits
+    plan: Plan, size: int, batched: Any, problem: Standard, search: Search, limits: Limits
 ) -> Search:
-    one, start, _ = jax.eval_shape(lambda: _first((problem, search, limits), batched))
+    one = jax.eval_shape(lambda: _first((problem, search, limits), batched)[0])
     shared = not any(jax.tree.leaves(batched[0].features))
     groups, pending = count_groups(size, problem, search, limits), None
-    for method in _methods(solver, one, start, swept=True, shared=shared):
+    for method in plan.methods(one, swept=True, shared=shared):
         lean = isinstance(method, Plain) and shared and fits_table(one)
         footprint = one.shape[0] * one.shape[1] if lean else one.features.work
-        elements = 2**18 if jax.default_backend() == "cpu" else 2**27
+        elements = (2**20 if lean else 2**18) if jax.default_backend() == "cpu" else 2**27
         chunk = max(32 if lean else 1, elements // (footprint + 4 * one.features.size**2))
         chunk = 1 << (chunk.bit_length() - 1)
         if pending is not None and jax.default_backend() == "cpu":

@@ -136,6 +136,12 @@ class Standard:
         residual = jnp.where(jnp.isnan(dual + gap.sum()), jnp.nan, residual)
         return Point(weights, dual, shortfall, gap, variance, noise, allowance, residual)
 
+    def demands(self, point: Point, on_face: Array = False) -> jax.Array:
+        """The gap, less the targets that are met to rounding and whose features cannot move."""
+        constant = (point.variance <= (4 * point.noise) ** 2) & (self.constraints.variance == 0)
+        content = (constant | on_face) & (jnp.abs(point.gap) <= point.allowance)
+        return jnp.where(content, 0, point.gap)
+
     def centred_scores(self, probs: Array, direction: Array) -> jax.Array:
         """s = d·(f − E f): how a step in direction d changes log P, to first order."""
         scores = self.scores(direction)
@@ -151,7 +157,10 @@ class Standard:
         if isinstance(self.features, Dense):
             deviations = self.features.deviations(self.shares, probs)
             return dot(deviations.T, deviations)
-        columns = self.by_column(functools.partial(self.covariance_product, probs))
+        if isinstance(self.features, Crossed) and self.features.is_dense:
+            columns = self.features.covariance(self.shares, probs)
+        else:
+            columns = self.by_column(functools.partial(self.covariance_product, probs))
         return (columns + columns.T) / 2
 
     def covariance_magnitude(self, probs: Array, covariance: Array) -> jax.Array:
