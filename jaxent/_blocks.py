@@ -85,27 +85,8 @@ def sum_over_blocks(summand: Callable[..., Any], *arrays: Any) -> Any:
     return sum_over_groups(local, *arrays)
 
 
-def member_by_member(factorise: Callable[..., Any], *arrays: Array) -> Any:
-    """Call LAPACK unbatched: on several CPU devices, a batched call deadlocks jaxlib 0.10."""
-    mesh = _mesh(arrays)
-    if mesh is None or jax.default_backend() != "cpu":
-        return factorise(*arrays)
-    one = jax.custom_batching.custom_vmap(factorise)
-
-    @one.def_vmap
-    def many(size: int, batched: list, *arrays: Array) -> tuple[Any, Any]:
-        members = [
-            array if has_axis else jnp.broadcast_to(array, (size, *array.shape))
-            for array, has_axis in zip(arrays, batched, strict=True)
-        ]
-        loop = jax.vmap(jax.custom_batching.sequential_vmap(factorise))
-        if size % mesh.size == 0:
-            spec = jax.P(mesh.axis_names)
-            loop = jax.shard_map(loop, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
-        results = loop(*members)
-        return results, jax.tree.map(lambda _: True, results)
-
-    return one(*arrays)
+def on_several_cpus(array: Array) -> bool:
+    return _mesh(array) is not None and jax.default_backend() == "cpu"
 
 
 def all_blocks(visit: Callable[[slice], bool], count: int, width: int) -> bool:

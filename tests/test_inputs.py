@@ -363,3 +363,11 @@ def test_a_classifier_matches_penalties_to_columns_by_name():
 def test_a_column_of_strings_is_named():
     with pytest.raises(ValueError, match="X column 'city'"):
         jaxent.classification_problem(pd.DataFrame({"age": [1, 2], "city": ["a", "b"]}), [0, 1])
+
+
+def test_traced_category_codes_compute_in_the_default_float():
+    def fit(codes):
+        features = jaxent.features.categorical(codes, levels=[2])
+        return jaxent.solve(jaxent.moment_problem(features, [0.3, 0.7])).probs
+
+    np.testing.assert_allclose(jax.jit(fit)(np.array([0, 1, 1])), [0.3, 0.35, 0.35], rtol=1e-10)

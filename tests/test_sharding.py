@@ -121,7 +121,7 @@ def test_a_sweep_over_penalties_leaves_sharded_rows_in_place():
     """Its Hessians are large enough that factoring them as a batch would deadlock jaxlib 0.10."""
     rng = np.random.default_rng(0)
     data, penalties = (
-        (rng.normal(size=(400, 2, 90)), rng.integers(2, size=400)),
+        (rng.normal(size=(400, 2, 130)), rng.integers(2, size=400)),
         0.5 ** np.arange(6),
     )
 
@@ -130,7 +130,7 @@ def test_a_sweep_over_penalties_leaves_sharded_rows_in_place():
             penalties
         )
 
-    solutions = run_in_place(sweep, *jax.device_put(data, by_rows()), largest=6 * 90**2)
+    solutions = run_in_place(sweep, *jax.device_put(data, by_rows()), largest=6 * 130**2)
     single = jaxent.solve(jaxent.conditional_problem(*data, l2=penalties[-1]))
     np.testing.assert_allclose(solutions.weights[-1], single.weights, atol=1e-8)
 

@@ -96,7 +96,7 @@ def categorical(columns: Any, *, levels: Sequence[Any] | None = None) -> Categor
         start += len(known)
     xp = namespace(*codes)
     present = xp.stack(values, 1)
-    present = present if present.dtype == bool else present.astype(jnp.float16)
+    present = present if present.dtype == bool else present.astype(float)
     return Categorical(xp.stack(codes, 1), present, start, arrays[0].shape, tuple(names) or None)
 
 

@@ -1,24 +1,34 @@
 """Solving with the covariance: directly, by conjugate gradients, and within bounds."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxent._arrays import Array
-from jaxent._blocks import member_by_member
+from jaxent._blocks import on_several_cpus
 
 Linear = Callable[[Array], jax.Array]
 # Solves for the free entries of a right-hand side, and gives zero for the others.
 Solve = Callable[[Array, Array], jax.Array]
-
-_SMALL = 12
 
 
 def _equilibrated(matrix: Array, free: Array, diagonal: Array) -> tuple[jax.Array, jax.Array]:
     usable = free & (diagonal > 0)
     scale = jnp.where(usable, jax.lax.rsqrt(jnp.where(usable, diagonal, 1)), 0)
     return matrix * scale * scale[:, None], scale
+
+
+def _by_lapack(factorise: Callable[..., Any], *arrays: Array) -> Any:
+    """On several CPU devices, a batch of LAPACK calls deadlocks jaxlib 0.10: take one at a time."""
+    if on_several_cpus(arrays[0]):
+        return jax.custom_batching.sequential_vmap(lambda *arrays: factorise(*arrays))(*arrays)
+    return factorise(*arrays)
+
+
+def eigh(matrix: Array) -> tuple[jax.Array, jax.Array]:
+    return _by_lapack(jnp.linalg.eigh, matrix)
 
 
 def _by_cholesky(matrix: Array, rhs: Array) -> jax.Array:
@@ -31,8 +41,8 @@ def solve_definite(matrix: Array, rhs: Array, free: Array) -> jax.Array:
     matrix, scale = _equilibrated(matrix, free, jnp.diagonal(matrix))
     size = len(rhs)
     matrix = jnp.where(jnp.eye(size, dtype=bool), 1, matrix)
-    if size > _SMALL:
-        return scale * member_by_member(_by_cholesky, matrix, scale * rhs)
+    if size > (128 if on_several_cpus(matrix) else 12):
+        return scale * _by_lapack(_by_cholesky, matrix, scale * rhs)
     # LAPACK is called once for each member of a sweep; elimination vectorises over them.
     index = jnp.arange(size)
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxent._arrays import Array, dot, row_sums
-from jaxent._blocks import member_by_member, row_sample
+from jaxent._blocks import row_sample
 from jaxent.features.base import bernoulli_variances
 from jaxent.features.crossed import Crossed
 from jaxent.features.dense import Dense
-from jaxent.solvers.linear import Linear
+from jaxent.solvers.linear import Linear, eigh
 from jaxent.solvers.standard import Standard
 
 # (probs, variance of the features, what is added to the diagonal) -> free weights -> inverse
@@ -98,18 +98,16 @@ def _kronecker(problem: Standard, features: Crossed, inputs: Dense) -> Precondit
     penalty += jnp.where(squares > 0, floor * jnp.diagonal(gram), 1)
     # A Cholesky factor would do, but inverting it wakes BLAS threads that then slow XLA's own.
     root = jnp.sqrt(jnp.diagonal(gram) + penalty)
-    values, vectors = member_by_member(
-        jnp.linalg.eigh, (gram + jnp.diag(penalty)) / root / root[:, None]
-    )
+    values, vectors = eigh((gram + jnp.diag(penalty)) / root / root[:, None])
     whiten = (vectors / jnp.sqrt(jnp.maximum(values, floor))).T / root
-    penalised, rotation = member_by_member(jnp.linalg.eigh, dot(whiten * penalty, whiten.T))
+    penalised, rotation = eigh(dot(whiten * penalty, whiten.T))
     basis, penalised = dot(whiten.T, rotation), penalised.clip(floor, 1)[:, None]
 
     def at(probs: Array, variance: Array, added: Array) -> Callable[[Array], Linear]:
         weighted = features.free_columns(probs) * jnp.sqrt(problem.shares)[:, None]
         exact = features.free_columns(bernoulli_variances(problem.shares, probs)).sum(0)
         between = jnp.where(jnp.eye(classes, dtype=bool), exact + 1e-30, -dot(weighted.T, weighted))
-        curvature, mixing = member_by_member(jnp.linalg.eigh, between)
+        curvature, mixing = eigh(between)
         curvature = jnp.maximum(curvature, 16 * problem.eps * curvature[-1])
         if features.reference is None:  # a constant added to every class has no curvature
             curvature += jnp.square(mixing.sum(0)) / classes * 1e-3 * curvature[-1]
