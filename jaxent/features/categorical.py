@@ -121,6 +121,10 @@ class Margins(FeatureMap):
     def size(self) -> int:
         return sum(self.sizes)
 
+    @property
+    def work(self) -> int:
+        return self.rows[0] * len(self.axes)
+
     def scores(self, weights: Array) -> jax.Array:
         trailing = weights.shape[1:]
         total = jnp.zeros((*self.shape, *trailing), weights.dtype)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -68,8 +69,30 @@ class Dense(FeatureMap):
         root = jnp.sqrt(shares[:, None] * probs)
         return (root[..., None] * (matrix - means)).reshape(-1, self.size)
 
+    def _over_deviations(self, summand: Callable, shares: Array, probs: Array) -> jax.Array:
+        """Add up a function of the deviations, without holding them all."""
+        if len(probs) > 1:
+
+            def contexts(fresh: Array, values: Array, shares: Array, probs: Array) -> jax.Array:
+                block = dataclasses.replace(self, values=values.reshape(-1, self.size))
+                return summand(
+                    block.deviations(shares, probs) * jnp.repeat(fresh, probs.shape[1])[:, None]
+                )
+
+            return sum_over_blocks(contexts, self.values.reshape(len(probs), -1), shares, probs)
+        means = unfused(self.moments(probs[0]))
+
+        def outcomes(fresh: Array, values: Array, probs: Array) -> jax.Array:
+            block = dataclasses.replace(self, values=values)
+            return summand((jnp.sqrt(probs) * fresh)[:, None] * (block.matrix - means))
+
+        return sum_over_blocks(outcomes, self.values, probs[0])
+
     def variances(self, shares: Array, probs: Array) -> jax.Array:
-        return jnp.square(self.deviations(shares, probs)).sum(0)
+        return self._over_deviations(lambda rows: jnp.square(rows).sum(0), shares, probs)
+
+    def covariance(self, shares: Array, probs: Array) -> jax.Array:
+        return self._over_deviations(lambda rows: dot(rows.T, rows), shares, probs)
 
     def rescaled(self, dtype: np.dtype) -> tuple[Self, jax.Array]:
         largest = jnp.abs(jax.lax.stop_gradient(row_sample(self.values))).max(0)

@@ -138,7 +138,7 @@ def _covariance(problem: Standard, probs: Array) -> tuple[jax.Array, jax.Array]:
     if isinstance(features, Dense) and fits_table(problem) and probs.dtype == jnp.float64:
         moments = features.moments(probs[0])
         table, unpack = product_table(features.matrix, probs.dtype)
-        second = unpack(dot(probs[0], table))
+        second = unpack(dot(probs[0], table.T))
         return second - jnp.outer(moments, moments), 8 * jnp.diagonal(second)
     covariance = problem.covariance(probs)
     return covariance, problem.covariance_magnitude(probs, covariance)

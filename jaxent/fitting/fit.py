@@ -16,7 +16,7 @@ from jaxent.problem import Problem
 from jaxent.solvers.loop import History, Limits, Search, Status
 from jaxent.solvers.newton import Newton
 from jaxent.solvers.scaling import GIS, IIS
-from jaxent.solvers.search import Plan, run
+from jaxent.solvers.search import Plan, is_huge, run
 from jaxent.solvers.standard import Standard, prior_constant, standardise
 
 
@@ -38,8 +38,7 @@ def default_max_steps(solver: Any) -> int:
 def _default_tol(problem: Standard) -> Array:
     if problem.shares.dtype == jnp.float32:
         return 1e-5
-    numbers = problem.shape[0] * problem.shape[1] + problem.features.size
-    if numbers <= 30_000 and problem.features.work <= 10**7:
+    if not is_huge(problem.features):
         return 1e-10
     # A large penalised fit stops once its objective is right to better than 1e-8.
     soft = problem.constraints.variance > 0

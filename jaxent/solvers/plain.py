@@ -124,7 +124,7 @@ class Plain(Method):
             return jax.lax.cond(close, with_old_hessian, lambda: survey(weights, estimate, True))
 
         def step(point: Point, memory: tuple, first: bool = False) -> tuple[Point, tuple, Evidence]:
-            course, seen, first_variance = memory
+            course, seen, first_variance, was_fast = memory
             weights = point.weights + course.move
             new = look(weights, seen, course, first)
             rounding = ridge * new.magnitude
@@ -139,8 +139,8 @@ class Plain(Method):
             first_variance = jnp.where(unseen, variance, first_variance)
             rose = _rose(problem, point, after, seen.log_z) & (jnp.isfinite(slope) | unseen)
             # On the way to a face the slope falls by a factor of e in each step, not faster.
-            fast = (slope <= 100 * tol**2) & (slope <= course.slope / 100)
-            finished = rose & (fast | (unseen & (slope <= (16 * problem.eps) ** 2)))
+            fast = rose & (slope <= 100 * tol**2) & (was_fast | (slope <= course.slope / 100))
+            finished = fast | (unseen & (slope <= (16 * problem.eps) ** 2))
             # A variance that has all but vanished may be a face that the ridge hides.
             finished &= (variance >= 1e-3 * first_variance).all()
             point, course, seen = _either(
@@ -151,12 +151,12 @@ class Plain(Method):
             beyond = point.dual > ceiling
             course = dataclasses.replace(course, slope=jnp.where(beyond, jnp.inf, course.slope))
             evidence = Evidence(direction, finished=finished, stuck=course.hopeless)
-            return point, (course, seen, first_variance), evidence
+            return point, (course, seen, first_variance, fast), evidence
 
         point, course = _unseen(weights)
         zeros = point.gap
         seen = Survey(typical_logit(problem, weights), zeros, jnp.outer(zeros, zeros), zeros)
-        memory = (course, seen, zeros)
+        memory = (course, seen, zeros, jnp.array(False))
         if self.starts_unseen:
             return point, memory, Evidence(weights), step
         return *step(point, memory, first=True), step
@@ -176,7 +176,9 @@ class Truncated(Method):
     def start(
         self, problem: Standard, weights: Array, tol: Array
     ) -> tuple[Point, Any, Evidence, Step]:
-        solve, bounded = by_cg(problem, tol, shortcut=True), has_maximum(problem)
+        bounded = has_maximum(problem)
+        tol = jnp.where(bounded, tol, jnp.maximum(tol, 1e-5))
+        solve = by_cg(problem, tol, shortcut=True)
         dense = isinstance(getattr(problem.features, "inputs", problem.features), Dense)
         # These steps cannot tell a face. In float32 they could also come too close to see it.
         useless = ~bounded & (problem.eps > 1e-10 and not self.narrow)
@@ -190,7 +192,12 @@ class Truncated(Method):
                 after = dataclasses.replace(after, residual=miss.max())
             rose = _rose(problem, point, after, jnp.sum(jnp.abs(after.weights * problem.origin)))
             idle = at_rounding & (after.residual > point.residual / 2)
-            done = rose & (idle | (after.residual <= tol))
+            # Thousands of small misses can add up, so estimate what Ψ has left to gain.
+            left = course.slope * (after.residual / point.residual) ** 2
+            met = (after.residual <= tol) & (
+                left <= jnp.maximum(20 * tol**2, 1e-8) * jnp.abs(after.dual)
+            )
+            done = rose & (idle | met)
             # A zero gradient costs no iterations.
             gap = jnp.where(rose & ~done & ~useless, problem.demands(after), 0)
             ridge = problem.eps * after.variance + after.least_curvature + (problem.eps * gap) ** 2
@@ -207,11 +214,11 @@ class Truncated(Method):
                 (after, _Course(direction, slope, length)),
                 (point, course.shorter),
             )
-            if self.narrow:
+            if self.narrow:  # what is done is for float64 to judge
                 point = dataclasses.replace(point, residual=jnp.where(done, 0, point.residual))
             hopeless = useless | course.hopeless | ((course.length < 1e-4) & ~done)
             stuck = hopeless | (done & ~bounded)
-            return point, course, Evidence(direction, finished=bounded, stuck=stuck)
+            return point, course, Evidence(direction, finished=bounded & done, stuck=stuck)
 
         return *_unseen(weights), Evidence(weights), step
 

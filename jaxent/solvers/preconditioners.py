@@ -61,13 +61,17 @@ def _per_input(problem: Standard, features: Crossed) -> Preconditioner:
             null = (diagonal * (1.001 - share)).sum(1, keepdims=True)
             coupling = jnp.where(null > 0, 1 / null, 0)
 
+            # XLA sums a vector ten times as fast as a matrix of one column.
+            form = shape if shape[1] > 1 else shape[:1]
+            centre, inverse = (mean * free * free[-1]).reshape(form), inverse.reshape(form)
+
             def apply(residual: Array) -> jax.Array:
-                r = residual.reshape(shape)
-                r = r - mean * free * (free[-1] * r[-1])
+                r = residual.reshape(form)
+                r = r - centre * r[-1]
                 z = r * inverse
                 if features.reference is None:
                     z += share * coupling * row_sums(share * r)
-                return z.at[-1].add(-dot(mean[:, 0], z) * free[-1]).ravel()
+                return z.at[-1].add(-(centre * z).sum(0)).ravel()
 
             return apply
 

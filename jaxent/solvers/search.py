@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,11 @@ from jaxent.solvers.surveys import can_survey, fits_table
 from jaxent.solvers.warm_start import from_sample
 
 Arguments = tuple[Standard, Search, Limits]
+
+
+def is_huge(features: FeatureMap) -> bool:
+    """Whether a penalised fit defaults to a tolerance that float32 steps can reach."""
+    return math.prod(features.rows) + features.size > 30_000 or features.work > 10**7
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,9 +58,10 @@ class Plan:
             return [Plain(swept=swept, shared_features=shared)] * (
                 large or swept or not self.guarded
             )
-        if by_matrix or not large:
+        if self.solver.hessian == "exact" or not large:
             return []
-        return [Truncated(narrow=True), Confirm()] if dtype == jnp.float64 else [Truncated()]
+        halves = dtype == jnp.float64 and is_huge(features)
+        return [Truncated(narrow=True), Confirm()] if halves else [Truncated()]
 
     def _by_matrix(self, features: FeatureMap) -> bool:
         hessian = self.solver.hessian
@@ -117,7 +124,7 @@ def _sweep(
         lean = isinstance(method, Plain) and shared and fits_table(one)
         footprint = one.shape[0] * one.shape[1] if lean else one.features.work
         elements = (2**20 if lean else 2**18) if jax.default_backend() == "cpu" else 2**27
-        chunk = max(32 if lean else 1, elements // (footprint + 4 * one.features.size**2))
+        chunk = max(128 if lean else 1, elements // (footprint + 4 * one.features.size**2))
         chunk = 1 << (chunk.bit_length() - 1)
         if pending is not None and jax.default_backend() == "cpu":
             chunk = min(chunk, 32)

@@ -99,7 +99,7 @@ class Standard:
         return (
             logits - top - log_total,
             terms / total,
-            jnp.sum(self.shares * (top + log_total)[:, 0]),
+            jnp.sum(self.shares * (top[:, 0] + jnp.log(total[:, 0]))),
         )
 
     def dual(self, weights: Array, log_z: Array | None = None) -> jax.Array:
@@ -154,11 +154,9 @@ class Standard:
 
     def covariance(self, probs: Array) -> jax.Array:
         """Σ p̃(x) Cov f, which is minus the Hessian of the unpenalised dual."""
-        if isinstance(self.features, Dense):
-            deviations = self.features.deviations(self.shares, probs)
-            return dot(deviations.T, deviations)
-        if isinstance(self.features, Crossed) and self.features.is_dense:
-            columns = self.features.covariance(self.shares, probs)
+        features = self.features
+        if isinstance(features, Dense) or (isinstance(features, Crossed) and features.is_dense):
+            columns = features.covariance(self.shares, probs)
         else:
             columns = self.by_column(functools.partial(self.covariance_product, probs))
         return (columns + columns.T) / 2

@@ -56,7 +56,8 @@ def product_table(matrix: Array, dtype: Any) -> tuple[jax.Array, Callable[[Array
     i, j = np.triu_indices(matrix.shape[1])
     position = np.zeros((matrix.shape[1],) * 2, np.int32)
     position[i, j] = position[j, i] = np.arange(len(i))
-    return (matrix[:, i] * matrix[:, j]).astype(dtype), lambda means: means[position]
+    columns = matrix.T.astype(dtype)
+    return columns[i] * columns[j], lambda means: means[position]
 
 
 def _by_table(problem: Standard, features: Dense, dtype: Any) -> Surveyor:
@@ -68,7 +69,7 @@ def _by_table(problem: Standard, features: Dense, dtype: Any) -> Surveyor:
         logits = dot(jnp.append(weights, -estimate), padded.values.T)
         terms = jnp.exp(logits if problem.log_prior is None else logits + problem.log_prior[0])
         sums = padded.moments(terms)
-        second = unpack(dot(terms.astype(dtype), table)) if wanted else jnp.zeros((1, 1))
+        second = unpack(dot(terms.astype(dtype), table.T)) if wanted else jnp.zeros((1, 1))
         return _from_sums(estimate, sums[-1], sums[:-1], second, centre)
 
     return survey
