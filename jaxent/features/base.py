@@ -40,6 +40,11 @@ class FeatureMap:
         """Roughly how many multiplications one product takes."""
         return math.prod(self.rows) + sum(leaf.size for leaf in jax.tree.leaves(self))
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether the map is one array, or one crossed with classes. Those have `covariance`."""
+        return False
+
     def scores(self, weights: Array) -> jax.Array:
         """The product with weights `[size, ...]`, flat over the rows: `[rows, ...]`."""
         raise NotImplementedError
@@ -69,6 +74,10 @@ class FeatureMap:
         return jnp.maximum(
             second - self.moments(probs[0]) ** 2, jnp.finfo(probs.dtype).eps * second
         )
+
+    def covariance(self, shares: Array, probs: Array) -> jax.Array:
+        """Σ p̃(x) Cov f as a matrix, for probabilities `[N, Y]`."""
+        raise NotImplementedError
 
     def prepared(self, dtype: np.dtype, mask: Array | None, anchor: bool) -> tuple[Self, Offsets]:
         """The checked map in `dtype`, less any large offsets if `anchor`; and those offsets."""

@@ -10,7 +10,6 @@ import numpy as np
 from jaxent._arrays import Array, dot, pytree, static
 from jaxent._blocks import sum_over_blocks
 from jaxent.features.base import Entrywise, FeatureMap, Offsets, bernoulli_variances
-from jaxent.features.dense import Dense
 
 
 @pytree
@@ -43,7 +42,7 @@ class Crossed(FeatureMap):
 
     @property
     def is_dense(self) -> bool:
-        return isinstance(self.inputs, Dense)
+        return self.inputs.is_dense
 
     @property
     def work(self) -> int:

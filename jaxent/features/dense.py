@@ -32,6 +32,10 @@ class Dense(FeatureMap):
         return self.values.shape[-1]
 
     @property
+    def is_dense(self) -> bool:
+        return True
+
+    @property
     def matrix(self) -> jax.Array:
         return self.values if self.scale is None else self.values * self.scale
 

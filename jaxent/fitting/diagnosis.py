@@ -111,10 +111,11 @@ def _boundary(solution: Solution, problem: Problem) -> Diagnosis:
 
 @jax.jit
 def _attainable(problem: Problem, indices: Array) -> tuple[jax.Array, jax.Array]:
+    available = standardise(problem)[0].available
+
     def extremes(j: Array) -> tuple[jax.Array, jax.Array]:
         unit = jax.nn.one_hot(j, problem.features.size, dtype=problem.dtype)
         values = problem.features.scores(unit).reshape(problem.shape)
-        available = True if problem.log_prior is None else problem.log_prior > -jnp.inf
         low = jnp.where(available, values, jnp.inf).min(1)
         high = jnp.where(available, values, -jnp.inf).max(1)
         return jnp.sum(problem.shares * low), jnp.sum(problem.shares * high)

@@ -15,8 +15,9 @@ from jaxent.fitting.solution import Solution
 from jaxent.problem import Problem
 from jaxent.solvers.loop import History, Limits, Search, Status
 from jaxent.solvers.newton import Newton
+from jaxent.solvers.plan import Plan, is_huge
 from jaxent.solvers.scaling import GIS, IIS
-from jaxent.solvers.search import Plan, is_huge, run
+from jaxent.solvers.search import run
 from jaxent.solvers.standard import Standard, prior_constant, standardise
 
 

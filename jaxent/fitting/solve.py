@@ -19,8 +19,8 @@ from jaxent.fitting.solution import Solution
 from jaxent.problem import Problem
 from jaxent.solvers.loop import Status
 from jaxent.solvers.newton import Newton
+from jaxent.solvers.plan import Plan
 from jaxent.solvers.scaling import GIS, IIS
-from jaxent.solvers.search import Plan
 
 _CONVERGED = int(Status.CONVERGED)  # NumPy is slow to compare with an enum
 
@@ -58,7 +58,8 @@ def solve(
         solver: `Newton()`, `GIS()`, `IIS()` or any optax optimiser.
         tol: The largest miss allowed in any moment, in its fitted standard deviations. By default
             1e-10 in float64 and 1e-5 in float32, or 3e-5 in float64 if every weight but the
-            intercept has an `l2` and the scores and weights number more than 30,000.
+            intercept has an `l2` and the problem is large: over 30,000 scores and weights, or over
+            ten million multiplications to compute the scores.
         max_steps: By default 2,000 for Newton, 20,000 for optax and 200,000 for iterative scaling.
         init: Weights to start from. By default zeros.
         throw: If there is no answer, raise `SolveError`, or give NaN when traced. An eager
@@ -114,7 +115,7 @@ def solve(
         )
         solution = dataclasses.replace(solution, history=taken)
     if throw and status == Status.BOUNDARY:
-        warnings.warn(diagnose(solution, problem).message, BoundaryWarning, stacklevel=2)
+        warnings.warn(diagnose(solution, problem).message, BoundaryWarning, stacklevel=3)
     elif throw and status != Status.CONVERGED:
         raise SolveError(explain(solution, problem, solver), solution)
     return solution

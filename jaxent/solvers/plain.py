@@ -13,7 +13,6 @@ import jax.numpy as jnp
 
 from jaxent._arrays import Array, pytree
 from jaxent.features.crossed import Crossed
-from jaxent.features.dense import Dense
 from jaxent.solvers.line import Line
 from jaxent.solvers.loop import Evidence, Method, Step
 from jaxent.solvers.newton import by_cg, direct_direction
@@ -179,7 +178,6 @@ class Truncated(Method):
         bounded = has_maximum(problem)
         tol = jnp.where(bounded, tol, jnp.maximum(tol, 1e-5))
         solve = by_cg(problem, tol, shortcut=True)
-        dense = isinstance(getattr(problem.features, "inputs", problem.features), Dense)
         # These steps cannot tell a face. In float32 they could also come too close to see it.
         useless = ~bounded & (problem.eps > 1e-10 and not self.narrow)
 
@@ -203,7 +201,7 @@ class Truncated(Method):
             ridge = problem.eps * after.variance + after.least_curvature + (problem.eps * gap) ** 2
             direction = solve(after, gap, ridge)
             slope = jnp.sum(direction * gap)
-            if dense:
+            if problem.features.is_dense:
                 length = _trusted(slope)
             else:  # a rare feature can overshoot by far, and hardly show in the slope
                 line = Line.along(problem, after, gap, ridge, direction)

@@ -1,8 +1,7 @@
-"""Chooses the methods for a problem, and runs them on one problem or on a sweep."""
+"""Runs the methods of a plan on one problem or on a sweep."""
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,79 +9,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxent._blocks import count_groups, grouped, ungrouped
-from jaxent.features.base import FeatureMap
-from jaxent.solvers.first_order import Optax
 from jaxent.solvers.loop import Confirm, Limits, Method, Search, iterate
-from jaxent.solvers.newton import MAX_HESSIAN, Guarded, Newton, prefers_matrix
-from jaxent.solvers.plain import LARGE, MEMBERS, Plain, Truncated
-from jaxent.solvers.scaling import GIS, IIS, Scaling
+from jaxent.solvers.plain import MEMBERS, Plain
+from jaxent.solvers.plan import Plan
 from jaxent.solvers.standard import Standard
-from jaxent.solvers.surveys import can_survey, fits_table
+from jaxent.solvers.surveys import fits_table
 from jaxent.solvers.warm_start import from_sample
 
 Arguments = tuple[Standard, Search, Limits]
-
-
-def is_huge(features: FeatureMap) -> bool:
-    """Whether a penalised fit defaults to a tolerance that float32 steps can reach."""
-    return math.prod(features.rows) + features.size > 30_000 or features.work > 10**7
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """What decides the methods, and so the compiled program.
-
-    Attributes:
-        shortcuts: Whether cheap methods may go first.
-        guarded: Whether the method with every safeguard follows them. An eager solve leaves it
-            out until it is needed, since it takes most of the time to compile.
-    """
-
-    solver: Any = Newton()
-    shortcuts: bool = True
-    guarded: bool = True
-
-    def cheap_methods(
-        self, features: FeatureMap, dtype: Any, swept: bool = False, shared: bool = False
-    ) -> list[Method]:
-        if (
-            not (self.shortcuts and isinstance(self.solver, Newton))
-            or self.solver.hessian == "autodiff"
-        ):
-            return []
-        large = features.work > LARGE
-        by_matrix = self._by_matrix(features)
-        if can_survey(features) and (
-            by_matrix or (self.solver == Newton() and features.size <= 256)
-        ):
-            return [Plain(swept=swept, shared_features=shared)] * (
-                large or swept or not self.guarded
-            )
-        if self.solver.hessian == "exact" or not large:
-            return []
-        halves = dtype == jnp.float64 and is_huge(features)
-        return [Truncated(narrow=True), Confirm()] if halves else [Truncated()]
-
-    def _by_matrix(self, features: FeatureMap) -> bool:
-        hessian = self.solver.hessian
-        if hessian in ("exact", "autodiff") and features.size > MAX_HESSIAN:
-            raise ValueError(
-                f"A Hessian for {features.size} weights is too large (the limit is "
-                f"{MAX_HESSIAN}). Use Newton(), which then works without one."
-            )
-        return prefers_matrix(features) if hessian == "auto" else hessian != "cg"
-
-    def methods(self, problem: Standard, swept: bool = False, shared: bool = False) -> list[Method]:
-        """Shortcuts first. The last method has every safeguard, and the last word."""
-        if isinstance(self.solver, GIS | IIS):
-            return [Scaling(improved=isinstance(self.solver, IIS))]
-        if not isinstance(self.solver, Newton):
-            return [Optax(self.solver)]
-        cheap = self.cheap_methods(problem.features, problem.shares.dtype, swept, shared)
-        if cheap and not self.guarded:
-            return cheap
-        hessian = "exact" if self._by_matrix(problem.features) else "cg"
-        return [*cheap, Guarded("autodiff" if self.solver.hessian == "autodiff" else hessian)]
 
 
 def run(plan: Plan, cold: bool, problem: Standard, search: Search, limits: Limits) -> Search:
@@ -90,7 +24,7 @@ def run(plan: Plan, cold: bool, problem: Standard, search: Search, limits: Limit
 
     @jax.custom_batching.custom_vmap
     def one(problem: Standard, search: Search, limits: Limits) -> Search:
-        first, *rest = plan.methods(problem)
+        first, *rest = plan.methods(problem.features, problem.shares.dtype)
         if cold and first.budget is not None:
             search = from_sample(first, problem, search)
         search = iterate(first, problem, search, limits)
@@ -120,19 +54,27 @@ def _sweep(
     one = jax.eval_shape(lambda: _first((problem, search, limits), batched)[0])
     shared = not any(jax.tree.leaves(batched[0].features))
     groups, pending = count_groups(size, problem, search, limits), None
-    for method in plan.methods(one, swept=True, shared=shared):
-        lean = isinstance(method, Plain) and shared and fits_table(one)
-        footprint = one.shape[0] * one.shape[1] if lean else one.features.work
-        elements = (2**20 if lean else 2**18) if jax.default_backend() == "cpu" else 2**27
-        chunk = max(128 if lean else 1, elements // (footprint + 4 * one.features.size**2))
-        chunk = 1 << (chunk.bit_length() - 1)
-        if pending is not None and jax.default_backend() == "cpu":
-            chunk = min(chunk, 32)
+    for method in plan.methods(one.features, one.shares.dtype, swept=True, shared=shared):
+        table = isinstance(method, Plain) and shared and fits_table(one)
+        chunk = _chunk_size(one, table, first=pending is None)
         layout = (groups, size // groups, min(chunk, size // groups))
         search = _in_chunks(method, (problem, search, limits), batched, layout, pending)
         batched = (batched[0], jax.tree.map(lambda _: True, search), batched[2])
         pending = search.unsettled
     return search
+
+
+def _chunk_size(member: Standard, table: bool, first: bool) -> int:
+    """As many members as stay in a CPU's cache, or as fill an accelerator: a power of two."""
+    scores = member.shape[0] * member.shape[1]
+    footprint = (scores if table else member.features.work) + 4 * member.features.size**2
+    if jax.default_backend() != "cpu":
+        chunk = 2**27 // footprint
+    elif table:  # each chunk reads the whole table, so it pays to take more
+        chunk = max(2**20 // footprint, min(2**22 // scores, 128), 16)
+    else:  # few members are left after the first method, and their steps vary
+        chunk = 2**18 // footprint if first else min(2**18 // footprint, 32)
+    return 1 << (max(chunk, 1).bit_length() - 1)
 
 
 def _where_batched(function: Callable, arguments: Arguments, batched: Any) -> Arguments:

@@ -154,9 +154,8 @@ class Standard:
 
     def covariance(self, probs: Array) -> jax.Array:
         """Σ p̃(x) Cov f, which is minus the Hessian of the unpenalised dual."""
-        features = self.features
-        if isinstance(features, Dense) or (isinstance(features, Crossed) and features.is_dense):
-            columns = features.covariance(self.shares, probs)
+        if self.features.is_dense:
+            columns = self.features.covariance(self.shares, probs)
         else:
             columns = self.by_column(functools.partial(self.covariance_product, probs))
         return (columns + columns.T) / 2
