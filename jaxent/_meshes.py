@@ -42,11 +42,18 @@ def _retyped(array: Any, mesh: Any, spec: PartitionSpec) -> Any:
         with jax.sharding.use_abstract_mesh(mesh):
             return jax.sharding.reshard(array, spec)
     placed: Any = array.sharding
+    if not isinstance(placed, NamedSharding):  # it was made from no sharded input
+        return jax.device_put(np.asarray(array))
     return jax.device_put(array, placed.update(mesh=placed.mesh.update(axis_types=mesh.axis_types)))
 
 
 def _is_problem(node: Any) -> bool:
     return isinstance(node, Problem)
+
+
+def _unplaced(node: Any) -> Any:
+    """So that the public functions called within leave their results on automatic axes."""
+    return dataclasses.replace(node, placement=None) if _is_problem(node) else node
 
 
 def _parts(arguments: Iterable) -> list:
@@ -65,7 +72,9 @@ def on_automatic_axes(function: Function) -> Function:
         mesh: Any = placement.mesh
         automatic = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
         retyped = functools.partial(_retyped, mesh=automatic, spec=PartitionSpec())
-        args, kwargs = jax.tree.map(retyped, (args, kwargs))
+        args, kwargs = jax.tree.map(
+            retyped, jax.tree.map(_unplaced, (args, kwargs), is_leaf=_is_problem)
+        )
         with jax.sharding.use_abstract_mesh(automatic):
             result = function(*args, **kwargs)
         if isinstance(result, Problem):

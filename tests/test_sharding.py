@@ -148,6 +148,9 @@ def test_eager_calls_on_explicit_axes_give_arrays_that_mix_with_the_input(in_con
         probs = jax.nn.softmax(features @ solution.weights)
         assert jnp.abs(probs - jaxent.probs(solution.weights, problem)).max() < 1e-12
         errors = jaxent.standard_errors(solution.weights, problem)
+        assert jaxent.fit_statistics(solution.weights, problem).n_parameters == 2
+        np.testing.assert_allclose(jaxent.context_shares(problem), 1 / 40)
+        assert in_context or jaxent.verify(problem).ok
     assert_same(solution, expected)
     np.testing.assert_allclose(errors, jaxent.standard_errors(expected.weights, single), rtol=1e-8)
 

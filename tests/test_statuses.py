@@ -143,3 +143,27 @@ def test_faces_are_found_without_a_hessian(case):
     problem = jaxent.classification_problem(X, y, n_classes=4, l2=1e-3 * ("l2" in case))
     expected = Status.CONVERGED if case == "overlapping" else Status.BOUNDARY
     assert jaxent.solve(problem, throw=False).status == expected
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_choices_that_leave_ties_on_a_face_are_a_boundary(dtype):
+    """Everyone takes a candidate with the largest first feature, and several may have it."""
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        features = rng.integers(3, size=(15, 3, 3)).astype(dtype)
+        chosen = (features[..., 0] + rng.random((15, 3))).argmax(1)
+        solution = jaxent.solve(jaxent.conditional_problem(features, chosen), throw=False)
+        assert solution.status == Status.BOUNDARY, seed
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize(("mean", "steps"), [(4.5, 1), (5.9, 3), (6.0, 8), (7.0, 1)])
+def test_a_failed_shortcut_costs_none_of_a_few_steps(dtype, mean, steps):
+    def fit(mean, **options):
+        die = jaxent.moment_problem(np.arange(1, 7, dtype=dtype), mean)
+        return jaxent.solve(die, max_steps=steps, throw=False, **options)
+
+    expected = fit(mean, solver=jaxent.Newton("autodiff"))
+    for solution in (fit(mean), jax.vmap(fit)(np.array([mean]))):
+        assert solution.status == expected.status
+        np.testing.assert_allclose(np.ravel(solution.probs), expected.probs, atol=1e-5)

@@ -33,6 +33,7 @@ class Status(enum.IntEnum):
 
 
 _RUNNING, _UNCONFIRMED = -1, -2
+_STEPS_TO_FINISH = 30
 
 
 @pytree
@@ -77,9 +78,9 @@ class Method:
         """The first point, the method's memory, what is known so far, and the step function."""
         raise NotImplementedError
 
-    def handover(self, problem: Standard, start: Array, end: Point) -> Array:
-        """Where the next method should start, after this one failed to settle."""
-        return jnp.where(jnp.isfinite(end.residual), end.weights, start)
+    def is_useful(self, problem: Standard, end: Point) -> Array:
+        """Whether the next method should go on from where this one failed to settle."""
+        return jnp.isfinite(end.residual)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -205,8 +206,14 @@ def _iterate(method: Method, problem: Standard, search: Search, limits: Limits) 
     point, _, end = jax.lax.while_loop(lambda state: state[2].status == _RUNNING, advance, state)
     if method.budget is None:
         return end
-    weights = jnp.where(end.unsettled, method.handover(problem, search.weights, point), end.weights)
-    return dataclasses.replace(end, weights=weights)
+    # Steps that are thrown away are not counted, and none are kept that would leave too few.
+    useful = method.is_useful(problem, point) & (limits.max_steps - end.steps >= _STEPS_TO_FINISH)
+    kept = useful | ~end.unsettled
+    return dataclasses.replace(
+        end,
+        weights=jnp.where(kept, end.weights, search.weights),
+        steps=jnp.where(kept, end.steps, search.steps),
+    )
 
 
 def refutes(problem: Standard, point: Point, direction: Array, tol: Array) -> tuple[Array, Array]:

@@ -148,7 +148,7 @@ class Guarded(Method):
             length = line.search(jnp.where((line.damping < 0.5) | line.unresolved, room, 1))
             length = jnp.where(line.reaches_face, jnp.minimum(line.length_to_limit, room), length)
             moved = point.weights + length * direction
-            after = problem.evaluate(jnp.where(moved * sign < 0, 0, moved))
+            after = problem.evaluate(jnp.where(moved * sign < 0, 0, moved), careful=True)
 
             # A step that mends the errors of a long draining step looks unskewed too.
             unskewed = (jnp.abs(line.skew) < 0.05) & (memory.skew > -0.5)
@@ -168,7 +168,7 @@ class Guarded(Method):
             )
             return after, memory, evidence
 
-        point = problem.evaluate(weights)
+        point = problem.evaluate(weights, careful=True)
         # Starting high keeps rounding errors out of the weights of redundant features.
         memory = _Memory.at(point, least_ridge if self.hessian == "cg" else problem.eps**0.5)
         return point, memory, Evidence(jnp.zeros_like(weights), finished=False), step

@@ -92,10 +92,10 @@ class Plain(Method):
     def starts_unseen(self) -> bool:
         return not self.swept  # members that share a start share the first pass
 
-    def handover(self, problem: Standard, start: Array, end: Point) -> Array:
+    def is_useful(self, problem: Standard, end: Point) -> Array:
         # In float32 these steps can come so close to a face that it no longer shows.
-        near = (end.residual < 1e-2) & (start.dtype == jnp.float64)
-        return jnp.where(near | (end.dual > _ceiling(problem)), end.weights, start)
+        near = (end.residual < 1e-2) & (end.weights.dtype == jnp.float64)
+        return near | (end.dual > _ceiling(problem))
 
     def start(
         self, problem: Standard, weights: Array, tol: Array

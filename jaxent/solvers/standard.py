@@ -112,13 +112,21 @@ class Standard:
             return -self.features.moments(mass.ravel())
         return self.features.moments(_balanced(self.joint - mass, probs).ravel())
 
-    def evaluate(self, weights: Array) -> Point:
+    def evaluate(self, weights: Array, careful: bool = False) -> Point:
+        """If `careful`, one more product measures the rounding well enough to follow a face."""
         log_probs, probs, log_z = self.softmax(weights)
         variance = self.features.variances(self.shares, probs)
-        point = self.point(weights, log_z, self.shortfall(probs), variance)
+        terms: Array = 0
+        if careful and self.joint is not None:
+            # Where several outcomes share a context's mass, their differences are not small.
+            contested = jnp.where(probs > 0.75, 0, self.shares[:, None] * probs)
+            terms = self.features.entrywise(jnp.abs).moments(contested.ravel())
+        point = self.point(weights, log_z, self.shortfall(probs), variance, terms)
         return dataclasses.replace(point, log_probs=log_probs, probs=probs)
 
-    def point(self, weights: Array, log_z: Array, shortfall: Array, variance: Array) -> Point:
+    def point(
+        self, weights: Array, log_z: Array, shortfall: Array, variance: Array, terms: Array = 0
+    ) -> Point:
         """Measure the miss of the optimality condition, in the fitted spread of each feature."""
         eps, softness = self.eps, self.constraints.variance
         bound = self.constraints.bound(weights, -shortfall)
@@ -126,7 +134,7 @@ class Standard:
         spread, size = jnp.sqrt(variance), jnp.abs(self.origin - shortfall)
         # Against data the gap is a sum of small differences, unless the feature is a constant.
         cancels = (self.joint is None) | (spread <= 4 * eps * size)
-        noise = 2 * eps * (spread + jnp.abs(bound) + size * cancels)
+        noise = 2 * eps * (spread + jnp.abs(bound) + jnp.maximum(size * cancels, terms))
         scores = jnp.minimum(eps * (4 + jnp.sum(jnp.abs(weights) * (spread + size))), eps**0.5)
         targets = self.offset_rounding + 2.0**-47 * jnp.abs(bound)
         allowance = noise + targets + spread * scores
