@@ -28,6 +28,13 @@ def _x64():
         yield
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _release_programs():
+    """Each compiled program holds hundreds of memory mappings, and Linux allows 65,530."""
+    yield
+    jax.clear_caches()
+
+
 @pytest.fixture
 def compilations():
     """A list that grows by one with each compilation."""
