@@ -282,11 +282,8 @@ def _assemble(
         raise ValueError("The counts or sample weights are all zero, so there is no data to fit.")
     constraints = None
     if targets is not None:
-        if counts is None:
-            shares = np.full(shape[0], 1 / shape[0])
-        else:
-            shares = counts.astype(float) / counts.astype(float).sum()
-        origin = mean_offset(offsets, shares)
+        counts = np.ones(shape[0]) if counts is None else counts.astype(float)
+        origin = mean_offset(offsets, counts / counts.sum())
         constraints = build_constraints(targets, l1, l2, features, origin, dtype)
     elif observed is not None:
         constraints = build_constraints(None, l1, l2, features, 0, dtype)
@@ -294,7 +291,7 @@ def _assemble(
     from_data = targets is None and observed is not None
     # Offsets are removed at the targets' own precision. One that was summed in float64 is often
     # off by more than its last digit.
-    kinds = {getattr(leaf, "dtype", None) or type(leaf) for leaf in jax.tree.leaves(targets)}
+    kinds = {getattr(leaf, "dtype", type(leaf)) for leaf in jax.tree.leaves(targets)}
     eps = np.asarray(2.0**-23 if _FLOAT32 in kinds else 0 if kinds <= _EXACT else 2.0**-47, dtype)
     return Problem(
         features, offsets, log_prior, observed, sample_weight, constraints, eps, from_data, dtype

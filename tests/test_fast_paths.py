@@ -252,3 +252,11 @@ def test_sparse_products_are_scipy_s(seed, density, long_row):
 @jax.jit
 def both_products(features, weights, mass):
     return features.scores(weights), features.moments(mass)
+
+
+@pytest.mark.parametrize("rows", [20_000, 20_011])  # the second is prime, so it cannot be split
+def test_a_transposed_product_split_over_threads_is_numpy_s(rows):
+    rng = np.random.default_rng(0)
+    values, mass = rng.normal(size=(rows, 30)), rng.random((rows, 3))
+    moments = both_products(jaxent.features.dense(values), np.ones(30), mass)[1]
+    np.testing.assert_allclose(moments, values.T @ mass, atol=1e-9)
