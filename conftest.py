@@ -28,6 +28,13 @@ def _x64():
         yield
 
 
+@pytest.fixture(params=[False, True], ids=["x32", "x64"])
+def either_x64(request):
+    """Run a test as a newcomer would, with x64 off, and then with it on."""
+    with jax.enable_x64(request.param):
+        yield
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _release_programs():
     """Each compiled program holds hundreds of memory mappings, and Linux allows 65,530."""

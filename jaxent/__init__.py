@@ -51,6 +51,7 @@ from jaxent.information import (
     total_correlation,
     tsallis_entropy,
 )
+from jaxent.prediction import predict
 from jaxent.problem import Problem
 from jaxent.solvers.loop import Status
 from jaxent.solvers.newton import Newton
@@ -111,6 +112,7 @@ __all__ = [
     "pairwise_mutual_information",
     "perplexity",
     "pointwise_mutual_information",
+    "predict",
     "primal",
     "probs",
     "renyi_divergence",

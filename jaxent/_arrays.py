@@ -1,4 +1,4 @@
-"""The edge of the library: data as users hold it becomes arrays here."""
+"""Small helpers for arrays and pytrees, which every layer uses."""
 
 import dataclasses
 import functools
@@ -32,41 +32,6 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def is_sparse(data: Any) -> bool:
-    """Whether `data` is a SciPy sparse matrix or array, without importing SciPy."""
-    return hasattr(data, "tocsr")
-
-
-def as_array(data: Any) -> Array:
-    """A JAX array as it is; anything else as a dense NumPy array of its own dtype."""
-    if isinstance(data, jax.Array | jax.core.Tracer):
-        return data
-    if isinstance(data, list | tuple) and is_traced(data):
-        return jnp.asarray(data)
-    if np.ma.is_masked(data):
-        raise ValueError(
-            "A masked array has missing entries. Drop them, or fill them with .filled()."
-        )
-    return np.asarray(data.toarray() if is_sparse(data) else data)
-
-
-def as_real(data: Any, name: str) -> Array:
-    """`as_array` for an argument that must hold real numbers or booleans."""
-    try:
-        array = as_array(data)
-        if array.dtype == object:  # pandas gives this for mixed or nullable columns
-            array = array.astype(np.float64)
-    except (TypeError, ValueError) as error:
-        for label, column in data.items() if hasattr(data, "columns") else ():
-            as_real(column, f"{name} column {label!r}")
-        raise ValueError(
-            f"{name} must be a rectangular array of numbers with no missing values: {error}"
-        ) from None
-    if array.dtype.kind in "cmMSTU":
-        raise ValueError(f"{name} must hold real numbers, but has dtype {array.dtype}.")
-    return array
-
-
 def float_dtype(*arrays: Array) -> np.dtype:
     """The precision to compute in: the widest float given, at least float32.
 
@@ -79,13 +44,6 @@ def float_dtype(*arrays: Array) -> np.dtype:
 def namespace(*arrays: Any) -> Any:
     """NumPy while all the data is on the host, otherwise `jax.numpy`."""
     return jnp if any(isinstance(a, jax.Array) for a in arrays) else np
-
-
-def to_host_if_small(array: Array) -> Array:
-    """Small concrete JAX arrays as NumPy, which checks them without a dispatch or a compilation."""
-    concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
-    local = concrete and array.size <= 2**16 and array.sharding.num_devices == 1
-    return np.asarray(array) if local else array
 
 
 def dot(a: Array, b: Array) -> jax.Array:

@@ -13,20 +13,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxent._arrays import Array
+from jaxent.inputs.meshes import count_devices
 
 _CACHED = 2**18
 
 
-def _mesh(arrays: Any) -> Any:
-    leaves = (leaf for leaf in jax.tree.leaves(arrays) if isinstance(leaf, jax.Array))
-    meshes = (jax.typeof(leaf).sharding.mesh for leaf in leaves)
-    return next((mesh for mesh in meshes if mesh.auto_axes), None)
-
-
 def count_groups(rows: int, *arrays: Any) -> int:
     """Over how many devices so many rows of these arrays may be spread."""
-    mesh = _mesh(arrays)
-    return 1 if mesh is None else math.gcd(rows, math.prod(map(mesh.shape.get, mesh.auto_axes)))
+    return math.gcd(rows, count_devices(arrays))
 
 
 def grouped(array: Array, groups: int) -> Array:
@@ -86,7 +80,7 @@ def sum_over_blocks(summand: Callable[..., Any], *arrays: Any) -> Any:
 
 
 def on_several_cpus(array: Array) -> bool:
-    return _mesh(array) is not None and jax.default_backend() == "cpu"
+    return count_devices(array) > 1 and jax.default_backend() == "cpu"
 
 
 def all_blocks(visit: Callable[[slice], bool], count: int, width: int) -> bool:

@@ -1,5 +1,6 @@
 """What is asked of each moment: a lower bound, an upper bound and a variance."""
 
+import copy
 from typing import Any
 
 import jax
@@ -50,11 +51,18 @@ class Constraints:
         return Constraints(self.lower + amount, upper, self.variance)
 
 
+def _of_copies(*fields: Any) -> Constraints:
+    """The caller may change an array, a list or a Series before the constraints are used."""
+    fixed = (jax.Array, int, float, type(None))
+    return Constraints(*(x if isinstance(x, fixed) else copy.deepcopy(x) for x in fields))
+
+
 def equal(b: Any, variance: Any = 0) -> Constraints:
     """E f = b. With a variance v the target is soft: a miss costs miss² / 2v.
 
-    Every argument of a constraint is a scalar or has one entry per feature. A list of
-    constraints and plain numbers mixes kinds, feature by feature.
+    Every argument of a constraint is a scalar or has one entry per feature, which may be labelled.
+    A list of constraints and plain numbers mixes kinds, feature by feature. An infinite variance
+    switches a target off.
 
     >>> import jaxent
     >>> die = [[face, face**2] for face in range(1, 7)]
@@ -62,7 +70,7 @@ def equal(b: Any, variance: Any = 0) -> Constraints:
     >>> print(jaxent.solve(problem).moments.round(6))
     [ 3.5 14. ]
     """
-    return Constraints(b, None, variance)
+    return _of_copies(b, None, variance)
 
 
 def between(lower: Any, upper: Any, variance: Any = 0) -> Constraints:
@@ -70,14 +78,14 @@ def between(lower: Any, upper: Any, variance: Any = 0) -> Constraints:
 
     `between(-inf, inf)` switches a feature off.
     """
-    return Constraints(lower, upper, variance)
+    return _of_copies(lower, upper, variance)
 
 
 def at_least(b: Any, variance: Any = 0) -> Constraints:
     """E f ≥ b, so that the weight is never negative."""
-    return Constraints(b, np.inf, variance)
+    return _of_copies(b, np.inf, variance)
 
 
 def at_most(b: Any, variance: Any = 0) -> Constraints:
     """E f ≤ b, so that the weight is never positive."""
-    return Constraints(-np.inf, b, variance)
+    return _of_copies(-np.inf, b, variance)

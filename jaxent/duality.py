@@ -13,13 +13,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxent._arrays import Array, as_real, dot
-from jaxent._checks import check_shape
-from jaxent._meshes import on_automatic_axes
+from jaxent._arrays import Array, dot
+from jaxent.features.per_feature import FeatureOrder
+from jaxent.inputs.arrays import as_real
+from jaxent.inputs.checks import check_shape
+from jaxent.inputs.labels import columns_of
+from jaxent.inputs.matching import Axis, require_rows, row_index
+from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
 
 
 def flat_weights(weights: Any, problem: Problem, name: str = "weights") -> Array:
+    if not isinstance(weights, jax.Array | np.ndarray):
+        weights = FeatureOrder(problem.features).arrange(weights, name)
     weights = as_real(weights, name)
     scalar = [()] if problem.features.size == 1 else []
     check_shape(weights, name, problem.weight_shape, (problem.features.size,), *scalar)
@@ -27,9 +33,14 @@ def flat_weights(weights: Any, problem: Problem, name: str = "weights") -> Array
 
 
 def _table(probs: Any, problem: Problem) -> Array:
-    probs = as_real(probs, "probs")
-    check_shape(probs, "probs", problem.features.rows)
-    return probs.astype(problem.dtype).reshape(problem.shape)
+    index, values = row_index(probs, "probs"), as_real(probs, "probs")
+    check_shape(values, "probs", problem.probs_shape)
+    if (columns := columns_of(probs, "probs")) is not None:
+        values = Axis("the outcomes", problem.features.outcome_labels).arrange(
+            values, columns, "probs"
+        )
+    values = require_rows(values.astype(problem.dtype), index, problem.layout.index, "probs")
+    return problem.as_table(values)
 
 
 def _of_weights(
@@ -52,6 +63,11 @@ def _logits(weights: Array, problem: Problem) -> jax.Array:
     return scores if problem.log_prior is None else scores + problem.log_prior
 
 
+def table_of_log_probs(weights: Array, problem: Problem) -> jax.Array:
+    """log P_w as `[N, Y]`, for flat weights."""
+    return jax.nn.log_softmax(_logits(weights, problem))
+
+
 def _expected(probs: Array, problem: Problem) -> jax.Array:
     """E_P f."""
     return problem.features.moments((problem.shares[:, None] * probs).ravel())
@@ -70,25 +86,28 @@ def _divergence(probs: Array, problem: Problem) -> jax.Array:
 @_of_weights
 def log_probs(weights: Array, problem: Problem) -> jax.Array:
     """log P_w(y|x) = log q(y|x) + w·f(x, y) − log Z_w(x): `[n]` or `[N, Y]`, `-inf` if masked."""
-    return jax.nn.log_softmax(_logits(weights, problem)).reshape(problem.features.rows)
+    return problem.as_given(table_of_log_probs(weights, problem))
 
 
 @_of_weights
 def probs(weights: Array, problem: Problem) -> jax.Array:
     """P_w(y|x) = q(y|x)·exp(w·f(x, y)) / Z_w(x): `[n]` or `[N, Y]`.
 
-    To predict, pass fitted weights and a problem built from the new contexts.
+    For new data, use `predict`.
 
     >>> import jaxent
     >>> print(jaxent.probs([0.0], jaxent.moment_problem([0, 1], prior=[1, 3])))
     [0.25 0.75]
     """
-    return jax.nn.softmax(_logits(weights, problem)).reshape(problem.features.rows)
+    return problem.as_given(jax.nn.softmax(_logits(weights, problem)))
 
 
 @_of_weights
 def log_partition(weights: Array, problem: Problem) -> jax.Array:
-    """log Z_w(x) = log Σ_y q(y|x)·exp(w·f(x, y)): a scalar, or `[N]` for a conditional problem."""
+    """log Z_w(x) = log Σ_y q(y|x)·exp(w·f(x, y)): a scalar, or `[N]` for a conditional problem.
+
+    The sets of a long table are in the sorted order of their ids.
+    """
     blocks = jnp.split(weights, np.cumsum([offset.shape[1] for offset in problem.offsets])[:-1])
     offset = sum(map(dot, problem.offsets, blocks))
     log_z = jax.nn.logsumexp(_logits(weights, problem), axis=1) + offset
@@ -124,7 +143,7 @@ def log_likelihood(weights: Array, problem: Problem) -> jax.Array:
 
     When the targets are the observed means and there is no prior, this equals `dual` at every w.
     """
-    joint, logs = problem.joint, jax.nn.log_softmax(_logits(weights, problem))
+    joint, logs = problem.joint, table_of_log_probs(weights, problem)
     return jnp.sum(joint * jnp.where((joint == 0) & (logs == -jnp.inf), 0, logs))
 
 
@@ -165,7 +184,7 @@ def _lagrangian(weights: Array, probs: Array, problem: Problem) -> jax.Array:
 @jax.jit
 def empirical_distribution(problem: Problem) -> jax.Array:
     """p̃(x, y): the observed counts as shares of their total, `[n]` or `[N, Y]`."""
-    return problem.joint.reshape(problem.features.rows)
+    return problem.as_given(problem.joint)
 
 
 @on_automatic_axes

@@ -11,8 +11,11 @@ import numpy as np
 
 from jaxent import duality
 from jaxent._arrays import Array, cast_floats, dot, float_dtype, is_traced, pytree, row_sums
-from jaxent._checks import check_shape, finite, non_negative, numbers, require
-from jaxent._meshes import on_automatic_axes
+from jaxent.inputs import frames
+from jaxent.inputs.arrays import numbers
+from jaxent.inputs.checks import check_shape, finite, masses, require
+from jaxent.inputs.matching import require_rows, row_index
+from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
 from jaxent.solvers.standard import Standard, Units, standardise
 
@@ -59,29 +62,49 @@ class _Information:
         """`eps` is the precision of the data and of the fit."""
         standard, units = standardise(problem)
         probs = standard.softmax(units.to_standard(weights))[1]
-        if problem.observed is not None:
-            # What a boundary solution rules out holds no information, however far the solver went.
-            expected = problem.context_counts[:, None] * probs
-            gone = (problem.counts == 0) & (probs < eps**0.75) & (expected < 1e-3)
-            probs = jnp.where(gone, 0, probs)
-            probs /= probs.sum(1, keepdims=True)
         softness = standard.constraints.variance
         free = (weights != 0) | ~standard.constraints.has_kink
         covariance = standard.covariance(probs)
-        magnitude = jax.lax.stop_gradient(
-            standard.covariance_magnitude(probs, covariance) + softness
+        scale, null = _unidentified(
+            *jax.lax.stop_gradient((standard, probs, covariance)),
+            _faded(probs, problem, eps),
+            free,
+            eps,
         )
-        scale = jax.lax.rsqrt(jnp.where(magnitude > 0, magnitude, 1))
-        matrix = (covariance + jnp.diag(softness)) * (scale * free) * (scale * free)[
-            :, None
-        ] + jnp.diag(~free)
-        values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(matrix))
-        null = vectors * (
-            values < (16 * standard.eps + (8 * eps) ** 2) * jnp.maximum(values[-1], 1)
-        )
-        inverse = jnp.linalg.inv(matrix + dot(null, null.T)) - dot(null, null.T)
-        inverse *= (scale * free) * (scale * free)[:, None]
+        scaling, projection = jnp.outer(scale * free, scale * free), dot(null, null.T)
+        matrix = (covariance + jnp.diag(softness)) * scaling + jnp.diag(~free)
+        matrix -= dot(projection, matrix)
+        matrix -= dot(matrix, projection)
+        inverse = (jnp.linalg.inv(matrix + projection) - projection) * scaling
         return cls(standard, units, probs, free, covariance, inverse, null, scale)
+
+
+def _faded(probs: Array, problem: Problem, eps: Array) -> jax.Array:
+    """The outcomes that a boundary solution may be ruling out, however far the solver went."""
+    faded = probs < eps**1.5
+    if problem.observed is not None:
+        faded |= probs < eps**0.75 / problem.shape[1]
+        faded &= (problem.counts == 0) & (problem.context_counts[:, None] * probs < 1e-3)
+    return faded & (probs > 0)
+
+
+def _unidentified(
+    standard: Standard, probs: Array, covariance: Array, faded: Array, free: Array, eps: Array
+) -> tuple[jax.Array, jax.Array]:
+    """A scale for each weight, and the directions in which at most the faded outcomes move.
+
+    In any other direction they are an ordinary tail, and their information counts.
+    """
+    kept = jnp.where(faded, 0, probs)
+    kept /= row_sums(kept)
+    covariance = jax.lax.cond(faded.any(), standard.covariance, lambda _: covariance, kept)
+    softness = standard.constraints.variance
+    magnitude = standard.covariance_magnitude(kept, covariance) + softness
+    scale = jax.lax.rsqrt(jnp.where(magnitude > 0, magnitude, 1))
+    matrix = (covariance + jnp.diag(softness)) * jnp.outer(scale * free, scale * free)
+    values, vectors = jnp.linalg.eigh(matrix + jnp.diag(~free))
+    flat = values < (16 * standard.eps + (8 * eps) ** 2) * jnp.maximum(values[-1], 1)
+    return scale, vectors * flat
 
 
 def weight_covariance(
@@ -98,8 +121,8 @@ def weight_covariance(
         weights: The fitted weights. At most 4,096.
         problem: The problem that they solve.
         kind: `"classical"` is the inverse Hessian H⁻¹ of the total log-likelihood. `"sandwich"` is
-            H⁻¹ B H⁻¹, with B the sum of the outer products of the observations' scores; it stays
-            right when the model is wrong.
+            H⁻¹ B H⁻¹, with B the sum of the outer products of the observations' centred scores; it
+            stays right when the model is wrong, and is the sampling error of a penalised fit.
         n_observations: The size of the sample behind the targets, if the problem holds no data.
     """
     return _uncertainty(weights, problem, kind, n_observations)[0]
@@ -112,7 +135,7 @@ def _uncertainty(
     if kind not in ("classical", "sandwich"):
         raise ValueError(f"kind must be 'classical' or 'sandwich', not {kind!r}.")
     if n_observations is not None:
-        n_observations = non_negative(n_observations, "n_observations", problem.dtype)
+        n_observations = masses(n_observations, "n_observations", problem.dtype)
     elif problem.observed is None:
         raise ValueError(
             "Standard errors need a sample size: give the problem its data, or pass n_observations."
@@ -129,7 +152,9 @@ def _covariance(
     if kind == "sandwich":
 
         def scores_product(direction: Array) -> jax.Array:
-            weighted = problem.joint * standard.centred_scores(probs, direction)
+            scores = standard.centred_scores(probs, direction)
+            # With a penalty the scores do not average zero, and only their spread is noise.
+            weighted = problem.joint * (scores - jnp.sum(problem.joint * scores))
             return standard.features.moments((weighted - probs * row_sums(weighted)).ravel())
 
         covariance = dot(covariance, dot(standard.by_column(scores_product), covariance))
@@ -213,7 +238,7 @@ def _fit_statistics(weights: Array, problem: Problem, eps: Array) -> FitStatisti
     total = size * duality.log_likelihood(weights, problem)
     seen = counts > 0
     log_shares = jnp.log(jnp.where(seen, counts, 1) / jnp.where(seen, totals[:, None], 1))
-    log_probs = jnp.where(seen, duality.log_probs(weights, problem).reshape(problem.shape), 0)
+    log_probs = jnp.where(seen, duality.table_of_log_probs(weights, problem), 0)
     parameters = jnp.sum(information.inverse * information.covariance)
     parameters = jnp.where(problem.bounds.variance.any(), parameters, parameters.round())
     cells = jnp.sum((totals > 0) * ((information.standard.uniform > 0).sum(1) - 1))
@@ -229,9 +254,9 @@ def effective_sample_size(probs: Any) -> jax.Array:
     >>> print(jaxent.effective_sample_size([0.5, 0.5, 0.0]))
     2.0
     """
-    probs = numbers(probs, "probs")
+    probs = masses(probs, "probs")
     dtype = float_dtype(probs)
-    probs = non_negative(probs, "probs", np.promote_types(probs.dtype, dtype))
+    probs = probs.astype(np.promote_types(probs.dtype, dtype))
     largest = probs.max(-1, keepdims=True)
     largest = require(largest > 0, largest, "the largest of probs", "is zero: there is no mass.")
     probs = probs / largest
@@ -248,8 +273,14 @@ def reweighted_mean(weights: Any, problem: Problem, values: Any) -> tuple[jax.Ar
         raise ValueError(
             "reweighted_mean needs a moment_problem, whose outcomes are the sampled units."
         )
-    values = finite(numbers(values, "values"), "values")
+    index, headers, values = (
+        row_index(values, "values"),
+        frames.headers(values),
+        numbers(values, "values"),
+    )
     check_shape(values, "values", problem.features.rows)
+    values = finite(values if values.dtype.kind == "f" else values.astype(float), "values", headers)
+    values = require_rows(values, index, problem.layout.index, "values")
     return _in_float64(_reweighted_mean, weights, problem, values)
 
 

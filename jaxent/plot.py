@@ -17,6 +17,7 @@ from matplotlib.ticker import MaxNLocator
 
 from jaxent import duality
 from jaxent.fitting.solution import Solution
+from jaxent.inputs.matching import indexes, same_rows
 from jaxent.problem import Problem
 from jaxent.solvers.loop import Status
 
@@ -99,6 +100,7 @@ def sweep(
     """
     axes = _coordinates(x, y)
     ok = _on_grid(solutions.ok, "solutions", axes)
+    same_rows(indexes(x=x, values=values))
     if values is None:
         values, label = solutions.divergence, label or "divergence D (nats)"
     shown = np.ma.masked_array(_on_grid(values, "values", axes), ~ok)

@@ -8,7 +8,26 @@ import numpy as np
 
 from jaxent._arrays import Array, dot, pytree, static
 from jaxent.constraints import Constraints
-from jaxent.features.base import FeatureMap, Offsets
+from jaxent.features.base import FeatureMap, Offsets, default_names
+
+
+@pytree
+class Layout:
+    """How the data was given. No solver reads it: it serves to match and code later inputs.
+
+    Attributes:
+        index: A checksum of the row labels, or zero. As a leaf, a new index compiles nothing.
+        places: With groups, the flat place in `[N, Y]` of each row of the long table.
+        shared_log_prior: log q `[Y]`, if all contexts were given one prior.
+        offset_rounding: In a moment problem, what the offsets lost when they were narrowed.
+        has_prior: Whether a prior was given, and not only a mask.
+    """
+
+    index: Array
+    places: Array | None
+    shared_log_prior: Array | None
+    offset_rounding: Offsets | None
+    has_prior: bool = static()
 
 
 @pytree
@@ -26,7 +45,7 @@ class Problem:
         observed: Labels `[N]`, counts `[N, Y]` or None.
         sample_weight: `[N]` or None.
         constraints: Measured from the observed means if `from_data`, else from the mean offset.
-            None in a problem that only serves for prediction.
+            None in a problem with neither targets nor data.
         target_eps: The relative rounding of the targets as they were given.
         from_data: Whether the targets are the observed means.
         placement: If the input was on a mesh with explicit axes, how its rows lay there.
@@ -39,6 +58,7 @@ class Problem:
     sample_weight: Array | None
     constraints: Constraints | None
     target_eps: Array
+    layout: Layout
     from_data: bool = static()
     dtype: np.dtype = static()
     placement: jax.sharding.NamedSharding | None = static(default=None)
@@ -49,13 +69,36 @@ class Problem:
         return math.prod(self.features.rows[:-1]), self.features.rows[-1]
 
     @property
+    def probs_shape(self) -> tuple[int, ...]:
+        """`[n]` for a moment problem or a long table, otherwise `[N, Y]`."""
+        return self.features.rows if self.layout.places is None else self.layout.places.shape
+
+    def as_given(self, table: Array) -> Array:
+        """A table `[N, Y]`, in the shape and order of the user's data."""
+        places = self.layout.places
+        return table.reshape(self.features.rows) if places is None else table.ravel()[places]
+
+    def as_table(self, values: Array) -> Array:
+        """The inverse of `as_given`, with zeros for padding."""
+        if self.layout.places is not None:
+            values = (
+                jnp.zeros(math.prod(self.shape), values.dtype).at[self.layout.places].set(values)
+            )
+        return values.reshape(self.shape)
+
+    @property
+    def classes(self) -> tuple | None:
+        """A classifier's classes, in the order of the columns of `probs`."""
+        return getattr(self.features, "classes", None)
+
+    @property
     def weight_shape(self) -> tuple[int, ...]:
         return self.features.weight_shape
 
     @property
     def names(self) -> tuple[str, ...]:
         """The name of each weight, in flat order."""
-        return self.features.names or tuple(f"f{j}" for j in range(self.features.size))
+        return self.features.names or default_names(self.features.size)
 
     @property
     def counts(self) -> jax.Array:
@@ -96,8 +139,8 @@ class Problem:
         """The constraints on the moments of `features`."""
         if self.constraints is None:
             raise ValueError(
-                "This problem has neither targets nor observed data, so it only serves for "
-                "prediction with probs or log_probs."
+                "This problem has neither targets nor observed data, so it has no dual. It "
+                "serves only for probs, log_probs, log_partition and moments."
             )
         if not self.from_data:
             return self.constraints

@@ -13,10 +13,11 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxent._arrays import is_sparse
-from jaxent._checks import check_shape, non_negative
 from jaxent.constructors import classification_problem
-from jaxent.fitting.solve import explain, solve
+from jaxent.fitting.solution import Solution
+from jaxent.fitting.solve import solve
+from jaxent.inputs.arrays import is_sparse
+from jaxent.inputs.checks import sample_weights
 from jaxent.solvers.loop import Status
 from jaxent.solvers.newton import Newton
 
@@ -83,25 +84,17 @@ class MaxEntClassifier(ClassifierMixin, BaseEstimator):
             raise ValueError(f"C must be positive, but is {self.C!r}.")
         if not (isinstance(self.l1_ratio, Real) and 0 <= self.l1_ratio <= 1):
             raise ValueError(f"l1_ratio must lie between 0 and 1, but is {self.l1_ratio!r}.")
+        if self.max_iter is not None and not (
+            isinstance(self.max_iter, Real) and self.max_iter >= 0
+        ):
+            raise ValueError(f"max_iter must be None or at least zero, but is {self.max_iter!r}.")
         X, y = validate_data(
             self, X, y, accept_sparse="csr", dtype=[np.float64, np.float32], ensure_all_finite=False
         )
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
-        weights = non_negative(
-            np.ones(len(y)) if sample_weight is None else sample_weight,
-            "sample_weight",
-            np.dtype(float),
-        )
-        weights = np.full(len(y), weights) if weights.ndim == 0 else np.asarray(weights)
-        check_shape(weights, "sample_weight", y.shape)
-        if not weights.any():
-            raise ValueError("sample_weight must have at least one weight that is not zero.")
-        if self.class_weight is not None:
-            by_class = compute_class_weight(
-                self.class_weight, classes=self.classes_, y=y, sample_weight=weights
-            )
-            weights = weights * np.nan_to_num(by_class)[labels]
+        weights = self._weights(y, labels, sample_weight)
+        weightless = self.classes_[np.bincount(labels, weights) == 0]
         penalty = 1 / (self.C * weights.sum())
         solver = Newton() if self.solver is None else self.solver
         X, labels, weights = _padded(X, labels, weights)
@@ -118,16 +111,54 @@ class MaxEntClassifier(ClassifierMixin, BaseEstimator):
             )
             solution = solve(problem, solver, tol=self.tol, max_steps=self.max_iter, throw=False)
             if int(solution.status) != Status.CONVERGED:
-                separable = (
-                    "The classes are separable, so some coefficients diverge. Use a finite C."
-                )
-                message = separable if solution.ok else explain(solution, problem, solver)
-                warnings.warn(message, ConvergenceWarning, stacklevel=2)
+                warnings.warn(self._advice(solution, weightless), ConvergenceWarning, stacklevel=2)
         fitted = np.array(solution.weights)
         self.coef_ = fitted[: X.shape[1]].T
         self.intercept_ = fitted[-1] if self.fit_intercept else np.zeros_like(fitted[-1])
         self.n_iter_ = np.array([int(solution.steps)])
         return self
+
+    def _weights(self, y: np.ndarray, labels: np.ndarray, sample_weight: Any) -> np.ndarray:
+        if sample_weight is None or np.isscalar(sample_weight):
+            sample_weight = np.full(len(y), 1.0 if sample_weight is None else sample_weight)
+        weights = np.asarray(sample_weights(sample_weight, len(y), np.dtype(float)))
+        if self.class_weight is None:
+            return weights
+        with np.errstate(divide="ignore"):
+            by_class = compute_class_weight(
+                self.class_weight, classes=self.classes_, y=y, sample_weight=weights
+            )
+        if self.class_weight == "balanced":  # infinite for a class whose rows all weigh nothing
+            return weights * np.nan_to_num(by_class)[labels]
+        for label, weight in zip(self.classes_.tolist(), by_class, strict=True):
+            if not 0 <= weight < np.inf:
+                raise ValueError(
+                    f"class_weight[{label!r}] is {weight}, but must be finite and not negative."
+                )
+        weights = weights * by_class[labels]
+        if not weights.any():
+            raise ValueError("class_weight is zero for every row that has any weight.")
+        return weights
+
+    def _advice(self, solution: Solution, weightless: np.ndarray) -> str:
+        """Why the fit did not converge, and which of this estimator's parameters would help."""
+        status = Status(int(solution.status))
+        if status == Status.BOUNDARY and len(weightless):
+            return (
+                f"The classes {weightless.tolist()} have no weight, so their fitted probability is "
+                "zero and some coefficients diverge. Drop their rows, or give them some "
+                "sample_weight and class_weight."
+            )
+        if status == Status.BOUNDARY:
+            return "The classes are separable, so some coefficients diverge. Use a finite C."
+        remedies = ["raise max_iter"] * (status == Status.MAX_STEPS)
+        remedies += ["set solver=None"] * (not isinstance(self.solver, Newton | None))
+        remedies += ["pass X as float64"] * (solution.weights.dtype == np.float32)
+        return (
+            f"The fit did not converge: after {solution.steps} iterations the residual is "
+            f"{float(solution.residual):.1e}. You can {', '.join([*remedies, 'lower C'])} or "
+            "raise tol."
+        )
 
     def decision_function(self, X: Any) -> np.ndarray:
         """The score of each class, `[N, K]`; for two classes the log-odds of the second, `[N]`."""

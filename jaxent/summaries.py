@@ -4,10 +4,10 @@ import dataclasses
 
 import numpy as np
 
-from jaxent._meshes import on_automatic_axes
 from jaxent._tables import Tabular
 from jaxent.fitting.solution import Solution
 from jaxent.inference import MAX_WEIGHTS, Kind, standard_errors
+from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
 from jaxent.solvers.loop import Status
 

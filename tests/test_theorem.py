@@ -282,7 +282,12 @@ def test_verify_catches_a_slip(dtype, slip):
     d = example(l2=0.25)
     report = jaxent.verify(d.problem(dtype), dual=derivation(d, slip))
     failed = {name for name, link in report.links.items() if not link.ok}
-    assert failed == {"likelihood", "lagrangian", "gradient", "hessian", "duality_gap"}
+    holds = {"slackness"}  # there are no bounds
+    if slip == "forgotten penalty":
+        holds.add("duality_gap")  # its maximiser meets the targets, so the penalty costs nothing
+    elif slip != "flipped sign":
+        holds.add("minimum")  # a dual that is too low is still a lower bound
+    assert failed == report.links.keys() - holds
     assert not report.ok and not report
     assert str(report).count("FAILED") == len(failed) + 1
 

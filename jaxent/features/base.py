@@ -1,6 +1,7 @@
 """What every feature map provides."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import Array, namespace, row_sums
+from jaxent.inputs.labels import Labels
 
 Entrywise = Callable[[jax.Array], jax.Array]
 # Consecutive blocks of columns, each [contexts or 1, columns].
@@ -25,6 +27,24 @@ class FeatureMap:
 
     rows: tuple[int, ...]
     names: tuple[str, ...] | None
+    # The index of the frame that the rows came from. `prepared` drops it, so that a problem on
+    # other rows needs no new compilation.
+    row_labels: Labels | None = None
+
+    @property
+    def feature_labels(self) -> list[Labels]:
+        """The labels by which inputs are matched to the features, in each form they may take."""
+        return [] if self.names is None else [Labels(tuple(self.names))]
+
+    @property
+    def outcome_labels(self) -> Labels | None:
+        """Those of the Y candidates, if every context has the same."""
+        return None
+
+    @property
+    def table_shape(self) -> tuple[int, ...] | None:
+        """The shape of the table whose cells the rows are, if the map knows of one."""
+        return None
 
     @property
     def size(self) -> int:
@@ -98,18 +118,24 @@ def bernoulli_variances(shares: Array, probs: Array) -> jax.Array:
 def shape_of_rows(count: int, n_outcomes: int | None) -> tuple[int, ...]:
     if n_outcomes is None:
         return (count,)
+    n_outcomes = operator.index(n_outcomes)
     if n_outcomes < 1 or count % n_outcomes:
         raise ValueError(
-            f"features have {count} rows, not a multiple of n_outcomes = {n_outcomes}."
+            f"features have {count} rows, not a multiple of n_outcomes = {n_outcomes}. For sets "
+            "of different sizes, give the id of each row's set as groups=."
         )
     return (count // n_outcomes, n_outcomes)
 
 
-def strings(names: Any, size: int) -> tuple[str, ...] | None:
-    names = None if names is None else tuple(map(str, names))
-    if names is not None and len(names) != size:
-        raise ValueError(f"names has length {len(names)}, but there are {size} features.")
-    return names
+def default_names(size: int) -> tuple[str, ...]:
+    return tuple(f"f{j}" for j in range(size))
+
+
+def as_names(names: Any, size: int) -> Labels | None:
+    labels = None if names is None else Labels(tuple(names))
+    if labels is not None and len(labels) != size:
+        raise ValueError(f"names has length {len(labels)}, but there are {size} features.")
+    return labels
 
 
 def is_offset(low: Array, high: Array) -> Array:

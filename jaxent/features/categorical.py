@@ -1,8 +1,8 @@
-"""Indicators of categories and of the margins of a table, with no one-hot matrix."""
+"""Indicators of categories, with no one-hot matrix."""
 
-import itertools
-import math
-from collections.abc import Sequence
+import dataclasses
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -10,24 +10,57 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import Array, namespace, pytree, static
-from jaxent._checks import require
-from jaxent._labels import as_labels, encode, sorted_levels
-from jaxent.features.base import Entrywise, FeatureMap, lanes
+from jaxent.features.base import Entrywise, FeatureMap, Offsets, lanes
+from jaxent.inputs import frames
+from jaxent.inputs.arrays import numbers
+from jaxent.inputs.categories import (
+    as_categories,
+    encode_column,
+    encode_in_order,
+    look_up,
+    shape_of,
+)
+from jaxent.inputs.checks import is_code, require
+from jaxent.inputs.keys import keys
+from jaxent.inputs.labels import Labels, columns_of, index_of
+from jaxent.inputs.limits import check_size
+from jaxent.inputs.matching import Axis
 
 
 @pytree
 class Categorical(FeatureMap):
-    """Row i has `values[i, c]` at feature `codes[i, c]`: one, or zero for an unknown level."""
+    """Row i has `values[i, c]` at feature `codes[i, c]`: one, or zero for an unknown level.
+
+    Attributes:
+        levels: Those of each column. A range stands for codes that were given as such.
+        headers: The names of the columns.
+    """
 
     codes: Array
     values: Array
-    n_features: int = static()
     rows: tuple[int, ...] = static()
-    names: tuple[str, ...] | None = static(default=None)
+    levels: tuple[Labels, ...] = static()
+    headers: Labels | None = static()
+    row_labels: Labels | None = static(default=None)
 
     @property
     def size(self) -> int:
-        return self.n_features
+        return sum(map(len, self.levels))
+
+    @property
+    def names(self) -> tuple[str, ...] | None:  # type: ignore[override]
+        if self.headers is None:
+            return None
+        columns = zip(self.headers.names, self.levels, strict=True)
+        return tuple(f"{header}={level}" for header, levels in columns for level in levels.names)
+
+    @property
+    def feature_labels(self) -> list[Labels]:
+        """A name, a column and a level, or a level alone where that leaves no doubt."""
+        headers = self.headers.keys if self.headers else range(len(self.levels))
+        columns = zip(headers, self.levels, strict=True)
+        pairs = [(header, level) for header, levels in columns for level in levels.keys]
+        return [*super().feature_labels, Labels(pairs), Labels([level for _, level in pairs])]
 
     def scores(self, weights: Array) -> jax.Array:
         # Reading from copies of the weights makes the transpose add in lanes.
@@ -40,130 +73,122 @@ class Categorical(FeatureMap):
             for c in range(self.codes.shape[1])
         )  # type: ignore[return-value]
 
-    def entrywise(self, function: Entrywise) -> "Categorical":
-        values = function(jnp.asarray(self.values, jnp.float32))
-        return Categorical(self.codes, values, self.n_features, self.rows)
+    def entrywise(self, function: Entrywise) -> Self:
+        return dataclasses.replace(self, values=function(jnp.asarray(self.values, jnp.float32)))
+
+    def prepared(self, dtype: np.dtype, mask: Array | None, anchor: bool) -> tuple[Self, Offsets]:
+        return dataclasses.replace(self, row_labels=None), (np.zeros((1, self.size), dtype),)
 
 
-def _columns(data: Any) -> tuple[list[Array], list[str] | None]:
-    if hasattr(data, "columns"):
-        return [as_labels(column) for _, column in data.items()], list(map(str, data.columns))
-    array = as_labels(data)
-    array = array[:, None] if array.ndim == 1 else array
-    if array.ndim not in (2, 3) or array.size == 0:
-        raise ValueError(f"columns must have shape [n, c] or [N, Y, c], but have {array.shape}.")
-    return [array[..., c] for c in range(array.shape[-1])], None
+class Levels(list):
+    """The levels of each column, in a list that remembers the names of the columns."""
+
+    def __init__(self, levels: Sequence[Any], headers: Labels | None) -> None:
+        super().__init__(levels)
+        self.headers = headers
+
+
+def _columns(data: Any) -> tuple[list[Any], Labels | None]:
+    if frames.is_frame(data):
+        found, headers = frames.columns(data), columns_of(data, "columns")
+    elif frames.is_series(data):
+        found, headers = [data], frames.headers(data) and Labels(frames.headers(data))
+    else:
+        headers, array = columns_of(data, "columns"), as_categories(data)
+        if len(shape := shape_of(array)) not in (1, 2, 3):
+            raise ValueError(f"columns must have shape [n, c] or [N, Y, c], but have {shape}.")
+        found = [array] if len(shape) == 1 else [array[..., c] for c in range(shape[-1])]
+    if not found or 0 in shape_of(found[0]):
+        raise ValueError(f"columns must not be empty, but have shape {np.shape(data)}.")
+    return found, headers
+
+
+def _name(c: int, headers: Labels | None) -> str:
+    return f"column {c}" if headers is None else "columns"
 
 
 def levels_of(columns: Any) -> list[np.ndarray]:
-    """The sorted levels of each column. Pass them to `categorical` to code new data alike."""
-    return [sorted_levels(column, f"column {c}") for c, column in enumerate(_columns(columns)[0])]
+    """The levels of each column, as `categorical` orders them. They follow columns by name."""
+    found, headers = _columns(columns)
+    return Levels([encode_in_order(x, _name(c, headers))[1] for c, x in enumerate(found)], headers)
 
 
-def categorical(columns: Any, *, levels: Sequence[Any] | None = None) -> Categorical:
+def categorical(
+    columns: Any, *, levels: Sequence[Any] | Mapping[Any, Any] | None = None
+) -> Categorical:
     """An indicator for each level of each column, in order of column and then of level.
 
     Args:
-        columns: A DataFrame or array `[n, c]`, or `[N, Y, c]` for the candidates of N contexts.
-            Levels are integers, booleans, strings or pandas categoricals.
-        levels: For each column, its levels; by default those seen, sorted. A value that is not
-            among them switches on no indicator. A number n stands for the codes 0 to n − 1, which
-            may then be traced.
+        columns: A DataFrame, a Series or an array `[n, c]`, or `[N, Y, c]` for the candidates of N
+            contexts. Levels are integers, booleans, strings, dates, periods, bins or categoricals.
+        levels: For each column, its levels; by default those seen, sorted or in the order of an
+            ordered categorical. A value that is not among them switches on no indicator. A number n
+            stands for the codes 0 to n − 1, which may then be traced. A dict, or the result of
+            `levels_of`, is matched to the columns by name, and decides their order.
 
-    Features of a DataFrame are named `column=level`.
+    Features of named columns are named `column=level`. A target may also be labelled by the pair
+    `(column, level)`, or by the level alone if no other column has it.
 
     >>> import jaxent
     >>> people = jaxent.features.categorical([["f", "old"], ["m", "old"], ["m", "young"]])
     >>> people.size
     4
     """
-    arrays, headers = _columns(columns)
-    levels = levels_of(columns) if levels is None else levels
-    if len(levels) != len(arrays):
-        raise ValueError(f"levels has length {len(levels)}, but there are {len(arrays)} columns.")
-    codes, values, names, start = [], [], [], 0
-    for c, (array, known) in enumerate(zip(arrays, levels, strict=True)):
-        name = headers[c] if headers else f"column {c}"
-        if np.ndim(known) == 0:
-            ok = (array >= 0) & (array < known) & (array % 1 == 0)
-            value = require(ok, ok, name, f"is not a code in the range 0 to {known - 1}.")
-            code, known = array.astype(np.int32), range(known)
-        else:
-            code, value = encode(array, np.asarray(known), name)
-        codes.append(code.ravel() + start)
-        values.append(value.ravel())
-        names += [f"{name}={level}" for level in known] if headers else []
-        start += len(known)
+    found, headers = _columns(columns)
+    if levels is None:
+        levels = [None] * len(found)
+    else:
+        wanted = levels.headers if isinstance(levels, Levels) else index_of(levels)
+        levels = list(levels.values() if isinstance(levels, Mapping) else levels)
+        lone = frames.is_series(columns) and isinstance(wanted, Labels) and not wanted.unordered
+        places = None if lone else _places_of(wanted, headers)
+        found = found if places is None else [found[place] for place in places]
+        headers = headers if wanted is None or wanted.is_default else Labels(wanted.values)
+        if len(levels) != len(found):
+            raise ValueError(
+                f"levels has length {len(levels)}, but there are {len(found)} columns."
+            )
+    coded = [
+        _coded(*pair, _name(c, headers)) for c, pair in enumerate(zip(found, levels, strict=True))
+    ]
+    codes, values, known = zip(*coded, strict=True)
+    starts = np.cumsum([0, *map(len, known)]).tolist()
+    check_size((starts.pop(),), "The weights", "Number the levels that occur from zero.")
     xp = namespace(*codes)
-    present = xp.stack(values, 1)
-    present = present if present.dtype == bool else present.astype(float)
-    return Categorical(xp.stack(codes, 1), present, start, arrays[0].shape, tuple(names) or None)
+    present = xp.stack([value.ravel() for value in values], 1)
+    return Categorical(
+        xp.stack([code.ravel() + start for code, start in zip(codes, starts, strict=True)], 1),
+        present if present.dtype == bool else present.astype(float),
+        codes[0].shape,
+        known,
+        headers,
+        index_of(columns),
+    )
 
 
-@pytree
-class Margins(FeatureMap):
-    """`unit` times the indicators of the cells of some margins of a table."""
-
-    unit: Array
-    shape: tuple[int, ...] = static()
-    axes: tuple[tuple[int, ...], ...] = static()
-    names: tuple[str, ...] | None = static(default=None)
-
-    @property
-    def rows(self) -> tuple[int, ...]:  # type: ignore[override]
-        return (math.prod(self.shape),)
-
-    @property
-    def sizes(self) -> list[int]:
-        return [math.prod(self.shape[axis] for axis in axes) for axes in self.axes]
-
-    @property
-    def size(self) -> int:
-        return sum(self.sizes)
-
-    @property
-    def work(self) -> int:
-        return self.rows[0] * len(self.axes)
-
-    def scores(self, weights: Array) -> jax.Array:
-        trailing = weights.shape[1:]
-        total = jnp.zeros((*self.shape, *trailing), weights.dtype)
-        for axes, part in zip(
-            self.axes, jnp.split(weights, np.cumsum(self.sizes)[:-1]), strict=True
-        ):
-            margin = part.reshape(*(self.shape[axis] for axis in axes), *trailing)
-            kept = (*axes, *range(len(self.shape), total.ndim))
-            others = [axis for axis in range(len(self.shape)) if axis not in axes]
-            total += jnp.expand_dims(margin.transpose(np.argsort(kept)), others)
-        return (total * jnp.asarray(self.unit, weights.dtype)).reshape(-1, *trailing)
-
-    def entrywise(self, function: Entrywise) -> Self:
-        return type(self)(function(jnp.asarray(self.unit, jnp.float32)), self.shape, self.axes)
+def _places_of(wanted: Labels | None, headers: Labels | None) -> np.ndarray | None:
+    """Where the data holds the column of each list of levels."""
+    if wanted is None or (headers is None and not wanted.unordered):
+        return None
+    places = Axis("the columns", headers).places(wanted, "levels")
+    return None if places is None else np.argsort(places)
 
 
-def margins(shape: Sequence[int], axes: Sequence[int | Sequence[int]]) -> Margins:
-    """Indicators of chosen margins of an n-way table, for raking and log-linear models.
-
-    The outcomes are the table's cells, flattened by rows. The features are the cells of each
-    margin in turn, also flattened by rows.
-
-    Args:
-        shape: The shape of the table.
-        axes: For each margin, the axis or axes that it keeps. `[0, 1]` is rows and columns;
-            `[(0, 1), (0, 2), (1, 2)]` is every two-way margin of a three-way table.
-
-    >>> import jaxent
-    >>> seed = [[1, 2], [3, 4]]
-    >>> rows_and_columns = jaxent.features.margins((2, 2), [0, 1])
-    >>> problem = jaxent.moment_problem(rows_and_columns, [0.5, 0.5, 0.5, 0.5], prior=seed)
-    >>> print(jaxent.solve(problem).probs.round(3))
-    [0.225 0.275 0.275 0.225]
-    """
-    shape = tuple(map(int, shape))
-    kept = tuple(np.lib.array_utils.normalize_axis_tuple(a, len(shape), "axes") for a in axes)
-    if not kept or 0 in shape:
-        raise ValueError(f"features are empty: the table has shape {shape} and margins {kept}.")
-    cells = ((a, cell) for a in kept for cell in itertools.product(*(range(shape[i]) for i in a)))
-    labels = (",".join(f"axis{i}={j}" for i, j in zip(*pair, strict=True)) for pair in cells)
-    names = tuple(itertools.islice(labels, 1001))
-    return Margins(np.True_, shape, kept, names if len(names) <= 1000 else None)
+def _coded(column: Any, levels: Any, name: str) -> tuple[Array, Array, Labels]:
+    """The code of each value, whether it has one, and the levels."""
+    if levels is None:
+        codes, seen = encode_in_order(column, name)
+        return codes.astype(np.int32), np.ones(codes.shape, bool), Labels(keys(seen))
+    headers = frames.headers(column)
+    if not hasattr(levels, "__len__") or getattr(levels, "ndim", 1) == 0:
+        size, codes = operator.index(levels), numbers(column, name)
+        ok = is_code(codes, size)
+        require(ok, codes, name, f"= {{}} is not a code in the range 0 to {size - 1}.", headers)
+        return codes.astype(np.int32), require(ok, ok, "", ""), Labels(range(size))
+    known = Labels(tuple(keys(np.asarray(levels) if isinstance(levels, jax.Array) else levels)))
+    label = name if headers is None else f"column {headers[0]!r}"
+    if not known:
+        raise ValueError(f"The levels of {label} are empty.")
+    codes, seen = encode_column(column, name)
+    codes = look_up(keys(seen), known.keys, label)[codes]
+    return codes.clip(0).astype(np.int32), codes >= 0, known

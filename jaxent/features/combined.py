@@ -1,23 +1,36 @@
-"""Feature maps made from other things: several maps, classes, or Python functions."""
+"""Feature maps made from other things: several maps, or inputs and classes."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+import operator
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxent._arrays import Array, is_sparse, pytree
+from jaxent._arrays import Array, pytree
 from jaxent.features.base import Entrywise, FeatureMap, Offsets
 from jaxent.features.crossed import Crossed
-from jaxent.features.dense import Dense, dense
-from jaxent.features.sparse import sparse
+from jaxent.features.dense import dense, dense_view
+from jaxent.features.sparse import Sparse, sparse
+from jaxent.inputs.arrays import is_sparse
+from jaxent.inputs.labels import Labels
+from jaxent.inputs.limits import MAX_CELLS, check_size
+from jaxent.inputs.matching import same_rows
+from jaxent.inputs.meshes import count_devices
 
 
 def as_map(features: Any) -> FeatureMap:
+    """The map may be on the caller's own memory until it is `prepared`."""
     if isinstance(features, FeatureMap):
         return features
-    return sparse(features) if is_sparse(features) else dense(features)
+    return sparse(features) if is_sparse(features) else dense_view(features)
+
+
+def _own_map(features: Any) -> FeatureMap:
+    is_dense = not (isinstance(features, FeatureMap) or is_sparse(features))
+    return dense(features) if is_dense else as_map(features)
 
 
 @pytree
@@ -34,6 +47,33 @@ class Concatenation(FeatureMap):
     def names(self) -> tuple[str, ...] | None:  # type: ignore[override]
         names = [name for part in self.parts for name in part.names or [""] * part.size]
         return tuple(name or f"f{j}" for j, name in enumerate(names)) if any(names) else None
+
+    @property
+    def feature_labels(self) -> list[Labels]:
+        forms = [part.feature_labels for part in self.parts]
+
+        def joined(form: int) -> Labels:
+            labels: list[Any] = []
+            for part, its in zip(self.parts, forms, strict=True):
+                places = range(len(labels), len(labels) + part.size)
+                labels += its[min(form, len(its) - 1)].keys if its else (f"f{j}" for j in places)
+            return Labels(labels)
+
+        return [joined(form) for form in range(max(map(len, forms)))]
+
+    @property
+    def row_labels(self) -> Labels | None:  # type: ignore[override]
+        """Those of the contexts, if one part has them and another those of a long table."""
+        return min(filter(None, (part.row_labels for part in self.parts)), key=len, default=None)
+
+    @property
+    def outcome_labels(self) -> Labels | None:
+        found = filter(None, (part.outcome_labels for part in self.parts))
+        return min(found, key=lambda labels: labels.is_positions, default=None)
+
+    @property
+    def table_shape(self) -> tuple[int, ...] | None:
+        return next(filter(None, (part.table_shape for part in self.parts)), None)
 
     @property
     def size(self) -> int:
@@ -68,9 +108,13 @@ class Concatenation(FeatureMap):
 
 def concatenate(maps: Sequence[Any]) -> Concatenation:
     """Join maps or arrays that describe the same outcomes. Their weights form one flat vector."""
-    parts = tuple(map(as_map, maps))
+    parts = tuple(map(_own_map, maps))
     if len({part.rows for part in parts}) != 1:
         raise ValueError(f"maps must share one shape of rows, but have {[p.rows for p in parts]}.")
+    same_rows({f"maps[{i}]": part.row_labels for i, part in enumerate(parts)})
+    tables = {part.table_shape for part in parts} - {None}
+    if len(tables) > 1:
+        raise ValueError(f"maps must be margins of one table, but have the shapes {tables}.")
     return Concatenation(parts)
 
 
@@ -88,7 +132,11 @@ def crossed(
         intercept: Whether to append a constant input.
         reference: The index of a class that scores zero and has no weights.
     """
-    inputs = as_map(inputs)
+    return cross(_own_map(inputs), n_classes, intercept, reference)
+
+
+def cross(inputs: FeatureMap, n_classes: int, intercept: bool, reference: int | None) -> Crossed:
+    n_classes = operator.index(n_classes)
     if len(inputs.rows) != 1:
         raise ValueError(f"X must have shape [N, d], but has {(*inputs.rows, inputs.size)}.")
     if n_classes < 2:
@@ -97,25 +145,17 @@ def crossed(
         raise ValueError(
             f"the reference class {reference} is not in the range 0 to {n_classes - 1}."
         )
-    return Crossed(inputs, np.True_ if intercept else None, int(n_classes), reference)
-
-
-def from_functions(
-    functions: Sequence[Callable] | Mapping[str, Callable], contexts: Any, outcomes: Sequence[Any]
-) -> Dense:
-    """Evaluate feature functions f(x, y) at every context x and outcome y.
-
-    Args:
-        functions: Python functions that return a number or a boolean; a dict also names them.
-        contexts: Any objects. A DataFrame gives its rows, as named tuples.
-        outcomes: The Y outcomes that every context chooses from.
-
-    >>> import jaxent
-    >>> functions = {"-ing verb": lambda word, tag: word.endswith("ing") and tag == "VERB"}
-    >>> jaxent.features.from_functions(functions, ["going", "dog"], ["NOUN", "VERB"]).rows
-    (2, 2)
-    """
-    names = list(functions) if isinstance(functions, Mapping) else None
-    calls = list(functions.values() if isinstance(functions, Mapping) else functions)
-    rows = contexts.itertuples(index=False) if hasattr(contexts, "itertuples") else contexts
-    return dense([[[f(x, y) for f in calls] for y in outcomes] for x in rows], names=names)
+    shape = (max(inputs.rows[0], inputs.size), n_classes)
+    if math.prod(shape) > MAX_CELLS:
+        sharding = inputs.sharding if isinstance(inputs, Sparse) else None
+        devices = count_devices(inputs) if sharding is None else sharding.num_devices
+        check_size(
+            shape,
+            f"A table of {'rows' if shape[0] == inputs.rows[0] else 'inputs'} by classes",
+            f"Are there really {n_classes:,} classes? If the labels are ids or measurements, bin "
+            "them. If not, use fewer rows or inputs at a time, or shard the rows over devices.",
+            MAX_CELLS * devices,
+            given=inputs.work,
+        )
+    reference = None if reference is None else int(reference)
+    return Crossed(inputs, np.True_ if intercept else None, n_classes, reference)

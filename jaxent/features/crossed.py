@@ -1,6 +1,7 @@
 """Inputs crossed with classes: the features of multinomial logistic regression."""
 
 import dataclasses
+import itertools
 from typing import Any, Self
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jaxent._arrays import Array, dot, pytree, static
 from jaxent._blocks import sum_over_blocks
 from jaxent.features.base import Entrywise, FeatureMap, Offsets, bernoulli_variances
+from jaxent.inputs.labels import Labels
 
 
 @pytree
@@ -52,10 +54,37 @@ class Crossed(FeatureMap):
     def names(self) -> tuple[str, ...]:  # type: ignore[override]
         inputs = self.inputs.names or tuple(f"x{j}" for j in range(self.inputs.size))
         inputs += ("intercept",) * (self.unit is not None)
-        labels = [
-            c for i, c in enumerate(self.classes or range(self.n_classes)) if i != self.reference
+        return tuple(f"{name}:{label}" for name in inputs for label in self.free_classes)
+
+    @property
+    def free_classes(self) -> tuple:
+        classes = self.classes or range(self.n_classes)
+        return tuple(label for i, label in enumerate(classes) if i != self.reference)
+
+    @property
+    def input_labels(self) -> list[Labels]:
+        """Those of the rows of the weights."""
+        if self.unit is None:
+            return self.inputs.feature_labels
+        return [Labels((*labels.keys, "intercept")) for labels in self.inputs.feature_labels]
+
+    @property
+    def feature_labels(self) -> list[Labels]:
+        """A name, an input and a class, or either of those where it leaves no doubt."""
+        classes, inputs = self.free_classes, self.input_labels
+        return [
+            Labels(self.names),
+            *(Labels(tuple(itertools.product(labels.keys, classes))) for labels in inputs),
+            *(inputs if len(classes) == 1 else [Labels(classes * self.weight_shape[0])]),
         ]
-        return tuple(f"{name}:{label}" for name in inputs for label in labels)
+
+    @property
+    def row_labels(self) -> Labels | None:  # type: ignore[override]
+        return self.inputs.row_labels
+
+    @property
+    def outcome_labels(self) -> Labels:
+        return Labels(self.classes or range(self.n_classes), made_up=self.classes is None)
 
     def free_columns(self, table: Array) -> jax.Array:
         """`[N, K]` without the reference class."""

@@ -12,20 +12,43 @@ import numpy as np
 
 from jaxent._arrays import HIGHEST, Array, dot, namespace, pytree, static, unfused
 from jaxent._blocks import all_blocks, grouped, row_sample, sum_over_blocks, sum_over_groups
-from jaxent._checks import finite, numbers, require
-from jaxent.features.base import Entrywise, FeatureMap, Offsets, is_offset, shape_of_rows, strings
+from jaxent.features.base import Entrywise, FeatureMap, Offsets, as_names, is_offset, shape_of_rows
+from jaxent.inputs.arrays import as_real, to_host_if_small
+from jaxent.inputs.checks import finite, require
+from jaxent.inputs.labels import Labels, columns_of, index_of
 
 _SUM_BLOCK = 256
 
 
 @pytree
 class Dense(FeatureMap):
-    """The matrix `values * scale`, with `values` flat over the rows."""
+    """The matrix `values * scale`, with `values` flat over the rows.
+
+    Attributes:
+        labels: The names that were given, or else `headers`.
+        headers: The columns of the frame that was read.
+        long: Whether that was a long table, cut into sets of equal size.
+    """
 
     values: Array
     rows: tuple[int, ...] = static()
-    names: tuple[str, ...] | None = static(default=None)
+    labels: Labels | None = static(default=None)
     scale: Array | None = None
+    headers: Labels | None = static(default=None)
+    long: bool = static(default=False)
+    row_labels: Labels | None = static(default=None)
+
+    @property
+    def names(self) -> tuple[str, ...] | None:  # type: ignore[override]
+        return None if self.labels is None else self.labels.names
+
+    @property
+    def feature_labels(self) -> list[Labels]:
+        return [labels for labels in dict.fromkeys([self.labels, self.headers]) if labels]
+
+    def owned(self) -> Self:
+        copied = isinstance(self.values, np.ndarray)
+        return dataclasses.replace(self, values=self.values.copy("K")) if copied else self
 
     @property
     def size(self) -> int:
@@ -108,40 +131,57 @@ class Dense(FeatureMap):
     def prepared(self, dtype: np.dtype, mask: Array | None, anchor: bool) -> tuple[Self, Offsets]:
         given = self.values.reshape(-1, self.rows[-1], self.size)
         copy = _copy_on_host if namespace(given, mask) is np else _copy_on_device
+        if copy is _copy_on_device and isinstance(given, np.ndarray):
+            given = given.copy()  # JAX may read it after the call has returned
         values, offsets, ok = copy(given, mask, dtype, anchor)
         if not isinstance(ok, jax.core.Tracer) and not ok:
             shown = np.asarray(given) if mask is None else np.where(mask[..., None], given, 0)
             shown = finite(shown.reshape(*self.rows, -1), "features", self.names)
-            complaint = f"overflows {dtype}. Rescale the column, or turn on jax_enable_x64."
+            complaint = f"= {{}} overflows {dtype}. Rescale the column, or turn on jax_enable_x64."
             require(
                 np.isfinite(values).reshape(shown.shape), shown, "features", complaint, self.names
             )
         if isinstance(values, np.ndarray) and values.size > 2**16:
             with jax.ensure_compile_time_eval():
                 values = jax.device_put(values)
-        return dataclasses.replace(self, values=values), (offsets,)
+        return dataclasses.replace(self, values=values, row_labels=None), (offsets,)
 
 
 def dense(values: Any, *, n_outcomes: int | None = None, names: Any = None) -> Dense:
     """Features held as an array: `[n, k]`, or `[N, Y, k]` for the candidates of N contexts.
 
-    The constructors of problems call this on any array or DataFrame. A vector is one feature.
+    The constructors of problems read any array or DataFrame this way. A vector is one feature.
 
     Args:
         values: The features.
-        n_outcomes: For a long table with one row per candidate, the number Y of candidates. Row
-            `x * Y + y` then holds f(x, y).
+        n_outcomes: For a long table that is sorted into sets of one size, the number Y of
+            candidates. Row `x * Y + y` then holds f(x, y).
         names: A name for each feature. By default, the columns of a DataFrame.
     """
-    array = numbers(values, "features")
+    return dense_view(values, n_outcomes, names).owned()
+
+
+def dense_view(values: Any, n_outcomes: int | None = None, names: Any = None) -> Dense:
+    """`dense`, on the caller's own memory until `prepared` or `owned` copies it."""
+    headers = columns_of(values, "features")
+    array = to_host_if_small(as_real(values, "features"))
     array = array[:, None] if array.ndim == 1 else array
     if array.ndim not in (2, 3):
         raise ValueError(f"features must have shape [n, k] or [N, Y, k], not {array.shape}.")
     if array.size == 0:
         raise ValueError(f"features must not be empty; the shape is {array.shape}.")
-    names = getattr(values, "columns", None) if names is None else names
-    rows = array.shape[:-1] if n_outcomes is None else shape_of_rows(array[..., 0].size, n_outcomes)
-    return Dense(array.reshape(-1, array.shape[-1]), rows, strings(names, array.shape[-1]))
+    rows, size = array.shape[:-1], array.shape[-1]
+    if array.ndim == 3 and n_outcomes not in (None, rows[1]):
+        raise ValueError(f"features have shape {array.shape}, but n_outcomes is {n_outcomes}.")
+    long = array.ndim == 2 and n_outcomes is not None
+    return Dense(
+        array.reshape(-1, size),
+        shape_of_rows(rows[0], n_outcomes) if long else rows,
+        headers if names is None else as_names(names, size),
+        headers=headers,
+        long=long,
+        row_labels=index_of(values),
+    )
 
 
 def _split_product(mass: Array, values: Array) -> jax.Array:

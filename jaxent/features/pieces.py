@@ -47,6 +47,17 @@ class Pieces:
             values=function(self.values, self.owners[..., None, :], self.columns),
         )
 
+    def to_csr(self, n_columns: int) -> Any:
+        """The matrix again, if it is on the host. Whoever gave it has SciPy."""
+        from scipy.sparse import csr_array
+
+        owners = np.arange(self.n_rows), self.owners
+        values, columns = (self.head_values, self.values), (self.head_columns, self.columns)
+        rows = [np.broadcast_to(*pair) for pair in zip(owners, map(np.shape, values), strict=True)]
+        entries, *places = (np.append(*part) for part in (values, rows, columns))
+        kept = entries != 0
+        return csr_array((entries[kept], [p[kept] for p in places]), (self.n_rows, n_columns))
+
     def dot(self, operand: Array) -> jax.Array:
         operand = jnp.asarray(operand)
         trailing, capacity = operand.shape[1:], len(self.owners)

@@ -10,10 +10,12 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import AxisType, NamedSharding
 
-from jaxent._arrays import Array, is_sparse, pytree, static
+from jaxent._arrays import Array, pytree, static
 from jaxent._blocks import grouped, ungrouped
-from jaxent.features.base import Entrywise, FeatureMap, Offsets, is_offset, shape_of_rows, strings
+from jaxent.features.base import Entrywise, FeatureMap, Offsets, as_names, is_offset, shape_of_rows
 from jaxent.features.pieces import Pieces, cut
+from jaxent.inputs.arrays import is_sparse
+from jaxent.inputs.labels import Labels
 
 
 @pytree
@@ -30,8 +32,16 @@ class Sparse(FeatureMap):
     offsets: Array
     contrast: Array | None
     rows: tuple[int, ...] = static()
-    names: tuple[str, ...] | None = static(default=None)
+    labels: Labels | None = static(default=None)
     sharding: NamedSharding | None = static(default=None)
+
+    @property
+    def names(self) -> tuple[str, ...] | None:  # type: ignore[override]
+        return None if self.labels is None else self.labels.names
+
+    @property
+    def feature_labels(self) -> list[Labels]:
+        return [self.labels] if self.labels else []
 
     @property
     def size(self) -> int:
@@ -83,7 +93,7 @@ class Sparse(FeatureMap):
         if self.sharding is not None:
             pieces = jax.tree.map(self._placed, pieces)
         zeros = np.zeros(self.size, dtype)
-        ready = type(self)(*pieces, zeros, None, self.rows, self.names, self.sharding)
+        ready = type(self)(*pieces, zeros, None, self.rows, self.labels, self.sharding)
         return ready, (offsets[None],)
 
     def _placed(self, array: Array) -> jax.Array:
@@ -103,8 +113,8 @@ def sparse(
 
     Args:
         matrix: Shape `[n, k]`, in any sparse format.
-        n_outcomes: For a conditional problem, the number Y of candidates. Row `x * Y + y` then
-            holds f(x, y). Pad ragged sets with empty rows, and give the problem a `mask`.
+        n_outcomes: For a conditional problem whose rows are sorted into sets of one size, the
+            number Y of candidates. Row `x * Y + y` then holds f(x, y).
         names: A name for each column.
         sharding: Spreads the rows over devices. With several processes, each passes its own rows.
     """
@@ -112,7 +122,7 @@ def sparse(
         raise ValueError("features must be a real, two-dimensional SciPy sparse matrix.")
     if 0 in matrix.shape:
         raise ValueError(f"features must not be empty; the shape is {matrix.shape}.")
-    rows, names = shape_of_rows(matrix.shape[0], n_outcomes), strings(names, matrix.shape[1])
+    rows, names = shape_of_rows(matrix.shape[0], n_outcomes), as_names(names, matrix.shape[1])
     csr = matrix.astype(np.float32 if matrix.dtype == np.float32 else np.float64).tocsr()
     csr.sum_duplicates()
     bad = np.flatnonzero(~np.isfinite(csr.data))

@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import Array
-from jaxent._meshes import on_automatic_axes
 from jaxent.constraints import Constraints
+from jaxent.fitting.diverging import fewest_diverging
 from jaxent.fitting.fit import Options, fit
+from jaxent.fitting.shares import margin_off_one
 from jaxent.fitting.solution import Solution
+from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
 from jaxent.solvers.loop import Status
 from jaxent.solvers.standard import standardise
@@ -27,7 +29,7 @@ class Diagnosis:
         conflict: Flat indices of targets that cannot hold together.
         attainable: The range of the moment, if one target alone is to blame.
         vanishing: Shaped like `probs`: the outcomes that a boundary solution rules out.
-        diverging: Flat indices of the weights that go to infinity there.
+        diverging: Flat indices of a smallest set of weights that reach it by going to infinity.
     """
 
     message: str
@@ -46,7 +48,8 @@ def diagnose(solution: Solution, problem: Problem) -> Diagnosis:
 
     A conflict is narrowed until dropping any one of its targets makes the rest feasible. That
     takes a solve for each suspect, so past 64 suspects or four million feature values the
-    features of the certificate are named instead, strongest first.
+    features of the certificate are named instead, strongest first. They are also named for a
+    boundary that is too large to search for the fewest diverging weights.
 
     >>> import jaxent
     >>> die = jaxent.moment_problem([1, 2, 3, 4, 5, 6], 6.5)
@@ -60,6 +63,9 @@ def diagnose(solution: Solution, problem: Problem) -> Diagnosis:
         return _infeasible(solution, problem)
     if status == Status.BOUNDARY:
         return _boundary(solution, problem)
+    # A solver can stall on shares that are slightly off, and never prove them infeasible.
+    if status in (Status.MAX_STEPS, Status.STALLED) and (found := _off_margin(problem, [])):
+        return found
     return Diagnosis(f"The status is {status.name}: neither infeasible nor on a boundary.")
 
 
@@ -72,17 +78,17 @@ def _listed(items: list[str]) -> str:
 
 
 @jax.jit
-def _read_certificate(certificate: Array, problem: Problem) -> tuple[jax.Array, jax.Array]:
-    """How much each feature adds to the certificate, and how far each outcome is from its best."""
+def _read_certificate(certificate: Array, problem: Problem) -> tuple[jax.Array, ...]:
+    """Each feature's part in it and spread; each outcome's depth along it, and which count."""
     standard, units = standardise(problem)
     direction = units.to_standard(certificate.ravel())
     available = standard.available
     spread = jnp.sqrt(standard.features.variances(standard.shares, standard.uniform))
     scores = jnp.where(available, standard.scores(direction), -jnp.inf)
-    depth = jnp.where(
-        available & (standard.shares[:, None] > 0), scores.max(1, keepdims=True) - scores, 0
-    )
-    return jnp.abs(direction) * jnp.where(spread > 0, spread, 1), depth
+    counted = available & (standard.shares[:, None] > 0)
+    depth = jnp.where(counted, scores.max(1, keepdims=True) - scores, 0)
+    spread = jnp.where(spread > 0, spread, 1)
+    return jnp.abs(direction) * spread, spread / units.scale, depth, counted
 
 
 def _strongest(influence: np.ndarray, cutoff: float) -> list[int]:
@@ -91,10 +97,17 @@ def _strongest(influence: np.ndarray, cutoff: float) -> list[int]:
 
 
 def _boundary(solution: Solution, problem: Problem) -> Diagnosis:
-    influence, depth = map(np.asarray, _read_certificate(solution.certificate, problem))
+    influence, spread, depth, counted = map(
+        np.asarray, _read_certificate(solution.certificate, problem)
+    )
     # A Newton step lowers the outcomes that it drains by one or more.
-    vanishing = (depth.reshape(solution.probs.shape) > 0.01) & (np.asarray(solution.probs) < 1e-2)
-    diverging, names = _strongest(influence, 1e-3), _names(problem)
+    table = (depth > 0.01) & (np.asarray(problem.as_table(solution.probs)) < 1e-2)
+    ranked = np.argsort(-influence, kind="stable")
+    fewest = fewest_diverging(
+        problem, solution.certificate, ranked, spread, counted & ~table, table
+    )
+    diverging, names = fewest or _strongest(influence, 1e-3), _names(problem)
+    vanishing = np.asarray(problem.as_given(table))
     places = np.argwhere(vanishing)
     shown = [str(p[0] if len(p) == 1 else tuple(p)) for p in places[:8].tolist()] + [""] * (
         len(places) - 8
@@ -121,6 +134,18 @@ def _attainable(problem: Problem, indices: Array) -> tuple[jax.Array, jax.Array]
         return jnp.sum(problem.shares * low), jnp.sum(problem.shares * high)
 
     return jax.lax.map(extremes, indices)
+
+
+def _off_margin(problem: Problem, suspects: list[int]) -> Diagnosis | None:
+    if (found := margin_off_one(problem, suspects)) is None:
+        return None
+    (margin, total), names = found, _names(problem)
+    digits = 6 if abs(total - 1) > 1e-4 else 14
+    message = (
+        f"The constraints are infeasible: the shares of {_listed([names[j] for j in margin])} "
+        f"always sum to 1, but their targets sum to {total:.{digits}g}. Divide them by their sum."
+    )
+    return Diagnosis(message, tuple(margin))
 
 
 def _infeasible(solution: Solution, problem: Problem) -> Diagnosis:
@@ -154,6 +179,9 @@ def _infeasible(solution: Solution, problem: Problem) -> Diagnosis:
                 message += " Targets are means: divide totals by the size of the population."
             return Diagnosis(message, (j,), reach)
 
+    if found := _off_margin(problem, []):
+        return found
+
     def conflicts(kept: list[int]) -> bool:
         on = np.isin(np.arange(len(lower)), kept)
         relaxed = Constraints(
@@ -169,6 +197,8 @@ def _infeasible(solution: Solution, problem: Problem) -> Diagnosis:
             others = [i for i in suspects if i != j]
             suspects = others if conflicts(others) else suspects
     suspects = sorted(suspects) if len(suspects) <= 8 else suspects
+    if found := _off_margin(problem, suspects):
+        return found
     message = (
         "The constraints are infeasible: no distribution has these means together: "
         f"{_listed([f'{names[j]} ({wanted(j)})' for j in suspects])}. Change or drop one of them, "

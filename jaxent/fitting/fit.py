@@ -100,7 +100,7 @@ def fit(
     constant = prior_constant(problem)
     results = (
         _centre_classes(standard, units.to_user(optimum.weights)).reshape(problem.weight_shape),
-        optimum.probs.reshape(problem.features.rows),
+        problem.as_given(optimum.probs),
         (units.moments_to_user(optimum.moments) + problem.mean_offset).reshape(
             problem.weight_shape
         ),

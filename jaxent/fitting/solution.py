@@ -13,7 +13,7 @@ class Solution:
 
     Attributes:
         weights: The maximiser w of the dual.
-        probs: P_w, `[n]` or `[N, Y]`.
+        probs: P_w, `[n]` or `[N, Y]`; for a long table, `[n]` in the order of its rows.
         moments: E_P f, shaped like the weights.
         dual: Ψ(w).
         divergence: D(P), which is minus the entropy when there is no prior.

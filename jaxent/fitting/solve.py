@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import is_traced
-from jaxent._checks import finite
-from jaxent._meshes import on_automatic_axes
 from jaxent.duality import flat_weights
 from jaxent.fitting.diagnosis import diagnose
 from jaxent.fitting.fit import Options, default_max_steps, fit
 from jaxent.fitting.progress import close_bar, update_bar
 from jaxent.fitting.solution import Solution
+from jaxent.inputs.checks import finite
+from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
 from jaxent.solvers.loop import Status
 from jaxent.solvers.newton import Newton
@@ -117,7 +117,7 @@ def solve(
     if throw and status == Status.BOUNDARY:
         warnings.warn(diagnose(solution, problem).message, BoundaryWarning, stacklevel=3)
     elif throw and status != Status.CONVERGED:
-        raise SolveError(explain(solution, problem, solver), solution)
+        raise SolveError(_explain(solution, problem, solver), solution)
     return solution
 
 
@@ -148,15 +148,16 @@ def _for_equalities_only(problem: Problem, solver: Any) -> Problem:
         return problem
     if is_traced(given.lower, given.upper) or not np.array_equal(given.lower, given.upper):
         raise ValueError(
-            "Only Newton(), the default solver, handles inequality constraints and l1."
+            "Only Newton(), the default solver, handles inequality constraints, l1 and infinite "
+            "variances."
         )
     return dataclasses.replace(problem, constraints=dataclasses.replace(given, upper=None))
 
 
-def explain(solution: Solution, problem: Problem, solver: Any) -> str:
+def _explain(solution: Solution, problem: Problem, solver: Any) -> str:
     status = Status(int(solution.status))
-    if status == Status.INFEASIBLE:
-        return diagnose(solution, problem).message
+    if (diagnosis := diagnose(solution, problem)).conflict:
+        return diagnosis.message
     if status == Status.INVALID:
         return "INVALID: the problem holds NaN, or numbers so large that its dual overflows."
     remedies = ["raise max_steps"] if status == Status.MAX_STEPS else []

@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AxisType
 
 from jaxent._arrays import Array
 from jaxent.information._exact import Given, is_valid, normalize, values_of, with_slopes
 from jaxent.information._shortcuts import Axes, Estimate
+from jaxent.inputs import meshes
 
 BLOCK = 2**18  # entries worked on at a time, so that intermediate results stay in cache
 LARGE = 4 * BLOCK
@@ -50,8 +50,8 @@ def run(
 ) -> Array:
     """The measure of each member of a batch. The operands have equal rank; `axes` are negative."""
     compute = functools.partial(_run, measure, axes, mode)
-    shardings = [jax.typeof(x).sharding for x in jax.tree.leaves(givens)]
-    mesh = next((s.mesh for s in shardings if AxisType.Explicit in s.mesh.axis_types), None)
+    shardings = meshes.shardings(givens)
+    mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
     if mesh is None:
         return compute(givens, parameters)
     # The compiler places the intermediate results; each axis of the result follows an operand.
@@ -60,11 +60,8 @@ def run(
         for axis, name in enumerate(sharding.spec, -values_of(givens[0]).ndim):
             if (measure.pointwise or axis not in axes) and not spec.get(axis):
                 spec[axis] = None if name in spec.values() else name
-    with jax.sharding.use_abstract_mesh(mesh):
-        placed = jax.sharding.auto_axes(
-            compute, axes=mesh.explicit_axes, out_sharding=jax.P(*spec.values())
-        )
-        return placed(givens, parameters)
+    result = meshes.with_automatic_axes(compute, (givens, parameters), mesh)
+    return meshes.retyped(result, mesh, jax.P(*spec.values()))
 
 
 def _run(
@@ -113,16 +110,6 @@ def _values(
 
 def _size(givens: Sequence[Given]) -> int:
     return math.prod(jnp.broadcast_shapes(*(x.shape for x in jax.tree.leaves(givens))))
-
-
-def is_sharded(tree: Any) -> bool:
-    """Whether an array may span devices. Under `jit`, an Auto mesh shows no more than that."""
-    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree))
-    return any(
-        size > 1 and kind != AxisType.Manual
-        for mesh in meshes
-        for size, kind in zip(mesh.axis_sizes, mesh.axis_types, strict=True)
-    )
 
 
 def _exact(measure: Measure, parameters: Sequence[Array], *members: Given) -> Array:
@@ -183,7 +170,7 @@ def _repair(
     """Replace the doubtful values by exact ones, without moving members between devices."""
     value, trusted = estimate.value, _trusted(measure, estimate)
     exact = functools.partial(_exact, measure, parameters)
-    if not is_sharded(givens):
+    if meshes.count_devices(givens) == 1:
         return _repair_members(value, trusted, exact, givens, axes)
     if measure.pairwise:
         return _repair_rows(value, trusted, exact, givens)

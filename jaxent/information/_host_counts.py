@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxent.information._categories import LONG, compact, encode
+from jaxent.information._columns import LONG
+from jaxent.inputs.categories import compact, encode
 
 
 class Label(NamedTuple):

@@ -10,7 +10,8 @@ import numpy as np
 from jax import lax
 
 from jaxent._arrays import Array, pytree, static
-from jaxent.information._engine import BLOCK, LARGE, is_sharded
+from jaxent.information._engine import BLOCK, LARGE
+from jaxent.inputs.meshes import count_devices
 
 ALIGNMENT = 64  # bytes; JAX reads host memory in place only if it starts at such a boundary
 
@@ -43,8 +44,11 @@ class HostRows:
 def in_place(operands: Any, axes: tuple[int, ...]) -> Any:
     """Prepare the large arrays among `operands`, whose outcomes lie along `axes`."""
     arrays, ndim = jax.tree.leaves(operands), len(axes)
-    placed = [array for array in arrays if isinstance(array, jax.Array)]
-    if not any(map(_is_large, arrays)) or jax.default_backend() != "cpu" or is_sharded(placed):
+    if (
+        not any(map(_is_large, arrays))
+        or jax.default_backend() != "cpu"
+        or count_devices(arrays) > 1
+    ):
         return operands
     batched = [array for array in arrays if array.ndim > ndim]
     width = BLOCK // math.prod(arrays[0].shape[axis] for axis in axes)

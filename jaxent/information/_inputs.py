@@ -10,14 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from jaxent._arrays import Array, Logits, as_real, float_dtype, is_sparse, is_traced
+from jaxent._arrays import Array, Logits, float_dtype, is_traced
 from jaxent.information._engine import LARGE, SMALL, Measure, Mode, run
 from jaxent.information._exact import Given, values_of
 from jaxent.information._host_memory import HostRows, by_blocks, in_place
+from jaxent.information._outcomes import on_common_outcomes
+from jaxent.inputs import frames
+from jaxent.inputs.arrays import as_real, numbers
+from jaxent.inputs.checks import non_negative, require
+from jaxent.inputs.labels import unwrapped
+from jaxent.inputs.limits import MAX_CELLS, check_size
+from jaxent.inputs.meshes import count_devices
 
 Axis = int | tuple[int, ...] | None
-
-MAX_CELLS = 2**27  # the largest dense table that is built from a smaller input: 1 GiB in float64
 
 
 # The repair is most of the compilation, so a measure goes without until it first needs it.
@@ -32,6 +37,7 @@ class _Plan(NamedTuple):
     dtype: np.dtype  # of the result
     wide: bool  # 64-bit data, with x64 off
     large: bool  # worth reading in place, and a draft
+    batch: tuple[int, ...]
 
 
 def evaluate(
@@ -39,14 +45,20 @@ def evaluate(
 ) -> jax.Array:
     """Measure the named `operands` along `axis`. The `parameters` are non-negative scalars."""
     givens = [_as_given(data, name) for name, data in operands.items()]
+    givens = on_common_outcomes(operands, givens, axis, measure.pairwise)
     arrays = list(map(values_of, givens))
     types = tuple((array.shape, array.dtype) for array in arrays)
     plan = _plan(measure, tuple(operands), types, axis, float_dtype())
+    if math.prod(plan.batch) > MAX_CELLS:
+        limit, largest = MAX_CELLS * count_devices(arrays), max(array.size for array in arrays)
+        check_size(plan.batch, "The result", "Pass the rows of p in blocks.", limit, largest)
     base = as_base(base)
-    named = zip(givens, operands, strict=True)
     if is_traced(arrays, parameters, base, _probe() if plan.wide else None):
         if plan.wide:
+            named = zip(givens, operands, strict=True)
             givens = [_narrow_given(given, name, plan.axes) for given, name in named]
+        # Nothing waits for a traced result, so JAX could read the caller's array after the call.
+        givens = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, givens)
         return _compiled(givens, parameters, base, plan, plan.dtype, Mode.TRACED)
     prepared = in_place(givens, plan.axes) if plan.large else givens
 
@@ -63,8 +75,8 @@ def evaluate(
         _needs_repair.add(measure)
     result = call(Mode.CONCRETE)
     if not is_traced(result) and _has_nan(result):
-        for given, name in named:
-            _explain(given, name, plan.axes, measure.of_counts)
+        for name, data in operands.items():
+            _explain(data, name, plan.axes, measure.of_counts)
     return result
 
 
@@ -76,7 +88,12 @@ def _plan(
     axes = _outcome_axes(names, [array.shape for array in arrays], axis, measure.pairwise)
     wide = default == np.float32 and any(array.dtype.itemsize > 4 for array in arrays)
     large = not measure.pairwise and any(array.size >= LARGE for array in arrays)
-    return _Plan(measure, axes, float_dtype(*arrays), wide, large)
+    batches = [
+        tuple(n for axis, n in enumerate(array.shape, -array.ndim) if axis not in axes)
+        for array in arrays
+    ]
+    batch = sum(batches, ()) if measure.pairwise else np.broadcast_shapes(*batches)
+    return _Plan(measure, axes, float_dtype(*arrays), wide, large, batch)
 
 
 def _has_nan(result: jax.Array) -> bool:
@@ -158,21 +175,10 @@ def as_scalar(value: Any, name: str, lowest: float, highest: float) -> Any:
     return float(array)
 
 
-def check_table_size(shape: tuple[int, ...]) -> None:
-    if math.prod(shape) > MAX_CELLS:
-        raise ValueError(
-            f"A dense table of shape {shape} is past the size limit of {MAX_CELLS:,} cells. "
-            "information_gain(x, y, sample_weight=counts) gives the mutual information of two "
-            "columns, of any number of categories, without a table."
-        )
-
-
 def _as_given(data: Any, name: str) -> Given:
     if isinstance(data, Logits):
         return Logits(_as_given(data.values, name))
-    if is_sparse(data):
-        check_table_size(data.shape)
-    array = as_real(data, name)
+    array = numbers(data, name) if isinstance(data, Mapping) else as_real(data, name)
     return array if array.dtype.isnative and array.dtype.itemsize <= 8 else array.astype(float)
 
 
@@ -207,11 +213,10 @@ def narrow(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
         narrowed = array.astype(dtype)
     info = np.finfo(dtype)
     lost = (narrowed > info.max) | (array > 0) & (narrowed < info.tiny) & (narrowed != array)
-    if lost.any():
-        raise ValueError(
-            f"{_first(name, array, lost)}, which {dtype} cannot hold. Rescale it, pass Logits, or "
-            "turn on jax_enable_x64."
-        )
+    complaint = (
+        f"is {{}}, which {dtype} cannot hold. Rescale it, pass Logits, or turn on jax_enable_x64."
+    )
+    require(~lost, array, name, complaint)
     return narrowed
 
 
@@ -227,34 +232,21 @@ def _narrow_given(given: Given, name: str, axes: tuple[int, ...]) -> Given:
     return Logits(np.where(shifted > -np.inf, shifted.clip(info.min), shifted).astype(info.dtype))
 
 
-def _first(name: str, values: np.ndarray, wrong: np.ndarray) -> str:
-    index = np.unravel_index(wrong.argmax(), wrong.shape)
-    return f"{name}[{', '.join(map(str, index))}] is {values[index]}"
-
-
-def check_weights(values: np.ndarray, name: str, advice: str = "") -> None:
-    for wrong, message in (
-        (~np.isfinite(values), "but must be finite. Drop or fill in NaN and missing values."),
-        (values < 0, "but must not be negative."),
-    ):
-        if wrong.any():
-            raise ValueError(f"{_first(name, values, wrong)}, {message}{advice}")
-
-
-def _explain(given: Given, name: str, axes: tuple[int, ...], of_counts: bool) -> None:
+def _explain(data: Any, name: str, axes: tuple[int, ...], of_counts: bool) -> None:
     """Raise if this operand is why a result is NaN."""
-    values = np.asarray(values_of(given), float)
-    if isinstance(given, Logits):
-        if (wrong := ~(values < np.inf)).any():
-            raise ValueError(f"{_first(name, values, wrong)}, but logits must be finite or -inf.")
+    values = np.asarray(values_of(_as_given(data, name)), float)
+    columns = frames.headers(unwrapped(data))
+    if isinstance(data, Logits):
+        require(values < np.inf, values, name, "is {}, but logits must be finite or -inf.", columns)
         massless, cause = (values == -np.inf).all(axes, keepdims=True), "every logit is -inf"
     else:
-        check_weights(values, name, " Log-probabilities go in jaxent.Logits.")
-        if of_counts and (wrong := values % 1 != 0).any():
-            raise ValueError(
-                f"{_first(name, values, wrong)}, but must be a whole number: the correction "
-                "depends on the sample size, so pass counts, not probabilities."
+        non_negative(values, name, columns, " Log-probabilities go in jaxent.Logits.")
+        if of_counts:
+            complaint = (
+                "is {}, but must be a whole number: the correction depends on the sample size, so "
+                "pass counts, not probabilities."
             )
+            require(values % 1 == 0, values, name, complaint, columns)
         massless, cause = (values == 0).all(axes, keepdims=True), "every entry is zero"
     if massless.any():
         index = [str(i) for i in np.unravel_index(massless.argmax(), massless.shape)]

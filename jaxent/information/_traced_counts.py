@@ -10,6 +10,7 @@ from jaxent._arrays import Array
 from jaxent.information._exact import with_slopes
 from jaxent.information.distributions import entropy
 from jaxent.information.tables import mutual_information
+from jaxent.inputs.checks import is_code
 
 
 def _tally(cells: Array, weights: Array | None, size: int) -> Array:
@@ -35,10 +36,7 @@ def _tally(cells: Array, weights: Array | None, size: int) -> Array:
 def _nan_unless_valid(
     columns: Sequence[Array], sizes: Sequence[int], weights: Array | None
 ) -> Array:
-    checks = []
-    for column, size in zip(columns, sizes, strict=True):
-        codes = column.astype(int)
-        checks.append(((codes >= 0) & (codes < size) & (codes == column)).all())
+    checks = [is_code(column, size).all() for column, size in zip(columns, sizes, strict=True)]
     if weights is not None:
         checks.append(((weights >= 0) & (weights < jnp.inf)).all() & (weights > 0).any())
     return jnp.where(jnp.stack(checks).all() & (len(columns[0]) > 0), 1, jnp.nan)

@@ -10,11 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxent._arrays import Array, as_array, as_real, float_dtype, is_sparse, is_traced
+from jaxent._arrays import Array, float_dtype, is_traced
 from jaxent.information import _traced_counts
-from jaxent.information._categories import as_categories, encode_column, encode_columns
+from jaxent.information._columns import encode_columns
 from jaxent.information._host_counts import Label, SparseColumns, dense_scores
-from jaxent.information._inputs import as_base, check_table_size, check_weights, in_base, narrow
+from jaxent.information._inputs import as_base, in_base, narrow
+from jaxent.inputs import frames
+from jaxent.inputs.arrays import as_real, is_sparse
+from jaxent.inputs.categories import as_categories, encode_column, shape_of
+from jaxent.inputs.checks import sample_weights
+from jaxent.inputs.limits import MAX_HOST_CELLS, check_size
+from jaxent.inputs.matching import indexes, same_rows
 
 
 def contingency(
@@ -25,7 +31,8 @@ def contingency(
 ) -> Any:
     """Count how often each combination of categories occurs.
 
-    Categories are any integers, whole-valued floats, booleans, strings or pandas categoricals.
+    Categories are any integers, whole-valued floats, booleans, strings, dates, periods, bins or
+    categoricals. Series must share their index.
 
     Args:
         *columns: One or more columns of N samples each.
@@ -35,8 +42,9 @@ def contingency(
         return_levels: Also return, for each column, the category at each position of its axis.
 
     Returns:
-        A table with an axis for each column, over the categories that occur, in sorted order. It
-        holds integers, or floats if weights or `n_categories` are given.
+        A table with an axis for each column, over the categories that occur, in sorted order or
+        that of an ordered categorical. It holds integers, or floats if weights or `n_categories`
+        are given.
 
     Raises:
         ValueError: For a missing or fractional value, a code out of range, a bad weight, or a table
@@ -53,11 +61,12 @@ def contingency(
     if not columns:
         raise ValueError("contingency needs at least one column.")
     named = {f"columns[{i}]": as_categories(column) for i, column in enumerate(columns)}
+    same_rows(indexes(**named, sample_weight=sample_weight))
     sizes: Any = n_categories
     sizes = sizes if np.ndim(sizes) else [sizes] * len(columns)
     if len(sizes) != len(columns):
         raise ValueError(f"n_categories has length {len(sizes)}, for {len(columns)} columns.")
-    n_samples = math.prod(named["columns[0]"].shape[:1])
+    n_samples = math.prod(shape_of(named["columns[0]"])[:1])
     weights, dtype = _as_weights(sample_weight, n_samples)
     codes, levels = zip(
         *(
@@ -67,7 +76,11 @@ def contingency(
         strict=True,
     )
     shape = tuple(map(len, levels))
-    check_table_size(shape)
+    advice = (
+        "information_gain(x, y, sample_weight=counts) gives the mutual information of two "
+        "columns, of any number of categories, without a table."
+    )
+    check_size(shape, "The table", advice, MAX_HOST_CELLS)
     if is_traced(codes, weights):
         table = _traced_table(codes, shape, _for_tracing(weights, dtype))
     else:
@@ -112,18 +125,20 @@ def information_gain(
         >>> print(information_gain(X, ["play", "play", "stay", "stay"], base=2))
         [1. 0.]
     """
-    X, base = as_categories(X), as_base(base)
-    if X.ndim not in (1, 2):
-        raise ValueError(f"X must have shape [N, d] or [N], but has shape {X.shape}.")
-    weights, dtype = _as_weights(sample_weight, X.shape[0])
+    same_rows(indexes(X=X, y=y, sample_weight=sample_weight))
+    X, base = _as_table(X), as_base(base)
+    shape = shape_of(X)
+    if len(shape) not in (1, 2):
+        raise ValueError(f"X must have shape [N, d] or [N], but has shape {shape}.")
+    weights, dtype = _as_weights(sample_weight, shape[0])
     weights = _rescaled(weights)
-    labels, classes = _codes(as_categories(y), "y", X.shape[0], n_classes)
+    labels, classes = _codes(as_categories(y), "y", shape[0], n_classes)
     if is_traced(X, labels, weights):
         codes, size = _code_matrix(X, n_categories)
         scores = _traced_scores(codes, labels, (size, len(classes)), _for_tracing(weights, dtype))
     else:
         scores = _host_scores(_host_columns(X, n_categories), Label.of(labels, weights))
-    gain, entropy = scores.reshape(2, *X.shape[1:])
+    gain, entropy = scores.reshape(2, *shape[1:])
     if ratio:
         return _finish(gain / (entropy + (entropy == 0)), None, dtype)
     return _finish(gain, base, dtype)
@@ -144,11 +159,13 @@ def pairwise_mutual_information(
          [1. 1. 0.]
          [0. 0. 1.]]
     """
-    X, base = as_categories(X), as_base(base)
-    if X.ndim != 2:
-        raise ValueError(f"X must have shape [N, d], but has shape {X.shape}.")
+    same_rows(indexes(X=X, sample_weight=sample_weight))
+    X, base = _as_table(X), as_base(base)
+    if len(shape_of(X)) != 2:
+        raise ValueError(f"X must have shape [N, d], but has shape {shape_of(X)}.")
     n_samples, n_columns = X.shape
-    check_table_size((n_columns, n_columns))
+    advice = "information_gain(X, column) gives one row of it."
+    check_size((n_columns, n_columns), "The result", advice, MAX_HOST_CELLS)
     weights, dtype = _as_weights(sample_weight, n_samples)
     weights = _rescaled(weights)
     if is_traced(X, weights):
@@ -196,19 +213,16 @@ def _finish(nats: Array, base: Any, dtype: np.dtype) -> jax.Array:
     return jax.device_put(np.asarray(np.asarray(nats) / math.log(base or math.e), dtype))
 
 
+def _as_table(X: Any) -> Any:
+    return X if frames.is_frame(X) or (is_sparse(X) and X.ndim == 2) else as_categories(X)
+
+
 def _as_weights(sample_weight: Any, n_samples: int) -> tuple[Array | None, np.dtype]:
     """The checked weights, and the dtype of a result that uses them."""
     if sample_weight is None:
         return None, float_dtype()
-    weights = as_real(sample_weight, "sample_weight")
-    if weights.shape != (n_samples,):
-        raise ValueError(f"sample_weight has shape {weights.shape}, for {n_samples} samples.")
-    if not is_traced(weights):
-        weights = np.asarray(weights)
-        check_weights(weights, "sample_weight")
-        if not weights.any():
-            raise ValueError("sample_weight has no mass: it is empty or all zero.")
-    return weights, float_dtype(weights)
+    weights = sample_weights(sample_weight, n_samples)
+    return weights if is_traced(weights) else np.asarray(weights), float_dtype(weights)
 
 
 def _rescaled(weights: Array | None) -> Array | None:
@@ -249,14 +263,12 @@ def _check_codes(values: Any, name: str, size: int) -> None:
 
 def _codes(column: Any, name: str, n_samples: int, size: int | None) -> tuple[Array, Any]:
     """The codes of one column, and the levels they index."""
-    if column.shape != (n_samples,):
+    if shape_of(column) != (n_samples,):
         raise ValueError(
-            f"{name} must be one column of length {n_samples}, but has shape {column.shape}."
+            f"{name} must be one column of length {n_samples}, but has shape {shape_of(column)}."
         )
     if is_traced(column):
         return column, range(_declared_size(size, name))
-    if not n_samples:
-        raise ValueError(f"{name} is empty: there are no samples to count.")
     codes, levels = encode_column(column, name)
     if size is None:
         return codes, levels
@@ -266,11 +278,12 @@ def _codes(column: Any, name: str, n_samples: int, size: int | None) -> tuple[Ar
 
 def _host_columns(X: Any, size: int | None) -> Any:
     """`SparseColumns`, or groups of codes as from `encode_columns`."""
-    if X.ndim == 1 or not X.shape[0]:
-        codes, levels = _codes(X if X.ndim == 1 else np.empty(0), "X", X.shape[0], size)
+    n_samples, *columns = shape_of(X)
+    if not (columns and n_samples):
+        codes, levels = _codes(np.empty(0) if columns else X, "X", n_samples, size)
         return [(codes[None], len(levels))]
     if size is not None:
-        values = np.ravel(np.append(X.tocsr().data, 0) if is_sparse(X) else X)
+        values = np.ravel(np.append(X.tocsr().data, 0) if is_sparse(X) else as_real(X, "X"))
         _codes(values, "X.data" if is_sparse(X) else "X.flat", values.size, size)
     return SparseColumns.of(X) if is_sparse(X) else encode_columns(X)
 
@@ -279,8 +292,6 @@ def _code_matrix(X: Any, size: int | None) -> tuple[Array, int]:
     """Codes [d, N] to use under a transformation, and a bound on them."""
     if is_traced(X):
         return jnp.atleast_2d(X.T), _declared_size(size, "X")
-    if is_sparse(X):
-        check_table_size(X.shape)
-        X = as_array(X)
+    X = as_real(X, "X") if is_sparse(X) else X
     groups, sizes = zip(*_host_columns(X, size), strict=True)
     return np.vstack(groups, dtype=np.int32, casting="unsafe"), max(sizes)

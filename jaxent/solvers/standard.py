@@ -224,7 +224,10 @@ def standardise(problem: Problem) -> tuple[Standard, Units]:
     given = problem.constraints if problem.from_data else problem.bounds
     assert given is not None
     upper = None if given.upper is None else given.upper * scale
-    constraints = Constraints(given.lower * scale, upper, given.variance * scale * scale)
+    # The largest float stands for an infinite variance, in any units.
+    largest = jnp.finfo(problem.dtype).max
+    variance = jnp.where(given.variance == largest, largest**0.9, given.variance * scale * scale)
+    constraints = Constraints(given.lower * scale, upper, variance)
     zeros = jnp.zeros_like(scale)
     joint = problem.joint if problem.from_data else None
     origin = zeros if joint is None else features.moments(joint.ravel())

@@ -1,0 +1,143 @@
+"""The labels that an input carries along an axis."""
+
+import functools
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxent._arrays import Logits
+from jaxent.inputs import frames
+from jaxent.inputs.keys import keys
+
+
+class Labels:
+    """A label for each place on an axis. It is hashable, so a pytree can hold it as static.
+
+    Attributes:
+        values: A pandas index, an array, a range or a tuple. It never changes.
+        unordered: The labels are the keys of a dict, so their positions mean nothing.
+        made_up: They are positions that the user never gave, like those of a default index.
+    """
+
+    def __init__(self, values: Any, unordered: bool = False, made_up: bool = False) -> None:
+        self.values: Any = tuple(values) if isinstance(values, list) else values
+        self.unordered = unordered
+        self.made_up = made_up or (hasattr(values, "step") and not isinstance(values, range))
+
+    @functools.cached_property
+    def keys(self) -> Sequence[Any]:
+        return keys(self.values)
+
+    @functools.cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(map(str, self.values))
+
+    @property
+    def axis_names(self) -> list[Any]:
+        """What a pandas index is called, or each level of a MultiIndex."""
+        return list(getattr(self.values, "names", [None]))
+
+    @functools.cached_property
+    def is_positions(self) -> bool:
+        """Whether the labels are 0 to n − 1 in order, and so may be no labels at all."""
+        if self.unordered or self.axis_names != [None]:
+            return False
+        if hasattr(self.values, "step"):
+            return not len(self) or (self.values[0], self.values[-1]) == (0, len(self) - 1)
+        first = self.values[:1]
+        return len(first) == 1 and keys(first) == (0,) and self.keys == tuple(range(len(self)))
+
+    @property
+    def is_default(self) -> bool:
+        """Whether the labels are a default index. Those that `value_counts` finds are never so."""
+        return self.made_up and self.is_positions
+
+    @property
+    def checksum(self) -> np.float32:
+        """A number that is never zero, and almost surely differs for other labels."""
+        values = np.asarray(self.values)
+        if values.dtype.kind in "iuM":
+            data = values.astype("M8[ns]" if values.dtype.kind == "M" else np.int64).tobytes()
+        else:
+            data = "\0".join(map(str, values.tolist())).encode(errors="replace")
+        return np.float32(1 + zlib.crc32(data) % (2**24 - 1))  # exact in float32
+
+    def same_as(self, other: "Labels") -> bool:
+        """Whether the labels are equal, place by place."""
+        if self.values is other.values or len(self) != len(other):
+            return len(self) == len(other)
+        if self.axis_names != other.axis_names and self.level_order(other):
+            return self.with_levels_of(other).same_as(other)
+        if hasattr(self.values, "equals") and self.values.equals(other.values):
+            return True
+        return self.keys == other.keys or tuple(self.keys) == tuple(other.keys)
+
+    def level_order(self, other: "Labels") -> list[Any] | None:
+        """The names of the other's levels, if both are a MultiIndex of the same variables."""
+        names = other.axis_names
+        return (
+            names if len(set(names)) == len(names) > 1 and {*names} == {*self.axis_names} else None
+        )
+
+    def with_levels_of(self, other: "Labels") -> "Labels":
+        order = self.level_order(other)
+        return self if order is None else Labels(self.values.reorder_levels(order))
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __hash__(self) -> int:
+        return len(self)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Labels)
+            and self.same_as(other)
+            and (self.is_default, self.axis_names[1:]) == (other.is_default, other.axis_names[1:])
+        )
+
+    def __repr__(self) -> str:
+        shown = ", ".join(map(repr, keys(self.values[:4])))
+        return f"[{shown}{', …' * (len(self) > 4)}]"
+
+
+def unwrapped(data: Any) -> Any:
+    return data.values if isinstance(data, Logits) else data
+
+
+def index_of(data: Any) -> Labels | None:
+    """The labels of the first axis: an index, or the keys of a dict."""
+    data = unwrapped(data)
+    if isinstance(data, Mapping):
+        return Labels(tuple(data), unordered=True)
+    index = frames.index(data)
+    return None if index is None else Labels(index)
+
+
+def columns_of(data: Any, name: str) -> Labels | None:
+    """The labels of the last axis of a frame, or of a list of series or of frames."""
+    data = unwrapped(data)
+    if frames.is_frame(data):
+        return Labels(frames.headers(data))
+    if not (isinstance(data, list | tuple) and data and not np.isscalar(data[0])):
+        return None
+    found = [
+        (i, labels)
+        for i, item in enumerate(data)
+        if not isinstance(item, list | tuple | np.ndarray)
+        and (labels := last_axis_of(item, name)) is not None
+    ]
+    for i, labels in found:
+        if not labels.same_as(found[0][1]):
+            raise ValueError(
+                f"{name}[{i}] has the labels {labels}, but {name}[{found[0][0]}] has "
+                f"{found[0][1]}. Join them into one frame, which matches them by label."
+            )
+    return found[0][1] if found else None
+
+
+def last_axis_of(data: Any, name: str) -> Labels | None:
+    columns = columns_of(data, name)
+    return index_of(data) if columns is None else columns

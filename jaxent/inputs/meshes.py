@@ -1,0 +1,48 @@
+"""The mesh that the input lies on.
+
+On explicit axes, such as `jax.make_mesh` gives, a sum over sharded rows must say where its result
+goes. jaxent leaves that to the compiler: it runs on the same mesh with automatic axes, and hands
+back explicit results.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+
+def shardings(tree: Any) -> list[NamedSharding]:
+    """What the types of the JAX arrays say of their place. On automatic axes, only the mesh."""
+    leaves = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
+    return [jax.typeof(leaf).sharding for leaf in leaves]
+
+
+def count_devices(tree: Any) -> int:
+    """Over how many devices these arrays may be spread."""
+    meshes = (sharding.mesh for sharding in shardings(tree))
+    sizes = (map(mesh.shape.get, (*mesh.auto_axes, *mesh.explicit_axes)) for mesh in meshes)
+    return max(map(math.prod, sizes), default=1)
+
+
+def with_automatic_axes(function: Callable[..., Any], arguments: Any, mesh: Any) -> Any:
+    """`function(*arguments)`, for input on an explicit mesh. The results are left automatic."""
+    automatic = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
+    arguments = jax.tree.map(lambda leaf: retyped(leaf, automatic, PartitionSpec()), arguments)
+    with jax.sharding.use_abstract_mesh(automatic):
+        return function(*arguments)
+
+
+def retyped(array: Any, mesh: Any, spec: PartitionSpec) -> Any:
+    """The same array on a mesh that differs only in the types of its axes."""
+    if not isinstance(array, jax.Array) or jax.typeof(array).sharding.mesh.empty:
+        return array
+    if isinstance(array, jax.core.Tracer):
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.reshard(array, spec)
+    placed: Any = array.sharding
+    if not isinstance(placed, NamedSharding):  # it was made from no sharded input
+        return jax.device_put(np.asarray(array))
+    return jax.device_put(array, placed.update(mesh=placed.mesh.update(axis_types=mesh.axis_types)))

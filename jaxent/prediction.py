@@ -1,0 +1,137 @@
+"""A fitted model, applied to new data."""
+
+import contextlib
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxent import duality
+from jaxent._arrays import Array, Logits, cast_floats, dot, is_traced
+from jaxent.constructors.assembly import Data
+from jaxent.constructors.conditional import of_candidates
+from jaxent.constructors.moment import Outcomes
+from jaxent.constructors.priors import logarithm, read_prior
+from jaxent.constructors.targets import Goals
+from jaxent.features.base import FeatureMap, Offsets
+from jaxent.features.coding import coded
+from jaxent.fitting.solution import Solution
+from jaxent.inputs.arrays import numbers
+from jaxent.inputs.checks import reworded
+from jaxent.placement import on_automatic_axes
+from jaxent.problem import Problem
+
+_NO_PRIOR = (
+    "The model was fitted with a prior that does not extend to the new {}. Pass theirs as prior=, "
+    "on the same scale."
+)
+
+
+@on_automatic_axes
+def predict(
+    solution: Solution | Any,
+    problem: Problem,
+    new: Any,
+    *,
+    mask: Any = None,
+    prior: Any = None,
+    groups: Any = None,
+) -> jax.Array:
+    """The fitted probabilities of new data, coded as the problem's own data was.
+
+    A classifier or a conditional problem gives P(y|x), `[N, Y]`, or one for each row with `groups`.
+    A moment problem gives q·exp(w·f) / Z for each row. That Z is the fitted one, so new cells are
+    on the scale of the old, and need not sum to one.
+
+    Args:
+        solution: The fit, or its weights.
+        problem: The problem that it solves.
+        new: Raw data in the form of the training data, or a feature map. Columns are matched by
+            name, and a frame may have others besides. Levels, classes, the intercept and the
+            reference class are those of the fit. A new level switches on no indicator.
+        mask: Which new candidates are available.
+        prior: That of the new data. It is needed if the fit had a prior for each context or
+            outcome; one that all contexts shared is reused. A moment problem also takes a scalar.
+        groups: For a long table, the id of each row's choice set.
+
+    >>> import jaxent
+    >>> die = jaxent.moment_problem([1, 2, 3, 4, 5, 6], 4.5)
+    >>> print(jaxent.predict(jaxent.solve(die), die, [6, 7]).round(3))
+    [0.347 0.504]
+    """
+    weights = solution.weights if isinstance(solution, Solution) else solution
+    weights = duality.flat_weights(weights, problem)
+    with reworded("^(features|columns|X)\\b", "new"):
+        features = coded(problem.features, new, groups is not None)
+        if len(problem.features.rows) == 2:
+            prior = _prior_of_candidates(problem, features) if prior is None else prior
+            given = Data(mask=mask, prior=prior)
+            return duality.probs(
+                weights, of_candidates(features, groups, given, Goals(), problem.dtype)
+            )
+        if mask is not None or groups is not None:
+            raise ValueError("A moment problem has one context, so it takes no mask and no groups.")
+        return _on_fitted_scale(weights, problem, features, prior)
+
+
+def _prior_of_candidates(problem: Problem, features: FeatureMap) -> Logits | None:
+    shared = problem.layout.shared_log_prior
+    if shared is not None and features.rows[1:] == shared.shape:
+        return Logits(shared)
+    if problem.layout.has_prior:
+        raise ValueError(_NO_PRIOR.format("candidates"))
+    return None
+
+
+def _on_fitted_scale(weights: Array, problem: Problem, features: FeatureMap, prior: Any) -> Array:
+    outcomes = Outcomes(features, "new")
+    if prior is None and problem.layout.has_prior:
+        raise ValueError(_NO_PRIOR.format("outcomes"))
+
+    def read(data: Any) -> Array:
+        return (
+            numbers(data, "prior")
+            if np.ndim(data) == 0 and not isinstance(data, dict)
+            else outcomes.prior(data)
+        )
+
+    prior = read_prior(prior, read)
+    fitted = (
+        weights,
+        _log_total(weights, problem),
+        problem.offsets,
+        problem.layout.offset_rounding,
+    )
+    # New points need not lie near each other, so an offset of their own may not save their digits.
+    widen = problem.dtype == np.float32 and not is_traced(fitted, features, prior)
+    dtype = np.dtype(np.float64) if widen else problem.dtype
+    with jax.enable_x64(True) if widen else contextlib.nullcontext():
+        log_prior = 0.0 if prior is None else logarithm(prior, dtype)
+        features, offsets = features.prepared(dtype, None, True)
+        return _mass(problem.dtype, features, offsets, log_prior, *cast_floats(fitted, dtype))
+
+
+@jax.jit
+def _log_total(weights: Array, problem: Problem) -> tuple[jax.Array, jax.Array]:
+    """log Z less the offsets' score, as the largest log q and the rest."""
+    log_prior = jnp.zeros((), problem.dtype) if problem.log_prior is None else problem.log_prior[0]
+    level = jax.lax.stop_gradient(log_prior.max())
+    return level, jax.nn.logsumexp(problem.features.scores(weights) + (log_prior - level))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _mass(
+    dtype: np.dtype,
+    features: FeatureMap,
+    offsets: Offsets,
+    log_prior: Array,
+    weights: Array,
+    log_total: tuple[Array, Array],
+    fitted_offsets: Offsets,
+    rounding: Offsets,
+) -> jax.Array:
+    new, old, lost = (jnp.hstack(x)[0] for x in (offsets, fitted_offsets, rounding))
+    scores = features.scores(weights) + dot(new - old - lost, weights)
+    return jnp.exp(scores + (log_prior - log_total[0]) - log_total[1]).astype(dtype)

@@ -1,0 +1,131 @@
+"""A numerical check of each link in the proof that maximising the dual is maximum likelihood."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jaxent import duality
+from jaxent._arrays import Array
+from jaxent.fitting.solve import solve
+from jaxent.placement import on_automatic_axes
+from jaxent.problem import Problem
+from jaxent.solvers.loop import Status
+from jaxent.verification.ascent import likeliest_probs, maximiser
+from jaxent.verification.links import at_any_weights, at_optimum, distance, random_point
+from jaxent.verification.report import Link, Report
+
+__all__ = ["Report", "verify"]
+
+Dual = Callable[[Array, Problem], Array]
+
+_CLAIMS = {
+    "likelihood": "Ψ(w) = mean log-likelihood, less prior and penalty",
+    "lagrangian": "Ψ(w) = L(P_w, w)",
+    "stationarity": "∂L/∂P = each context's multiplier at P_w",
+    "minimum": "other distributions have a larger L",
+    "gradient": "jax.grad(Ψ) = the moment gap",
+    "hessian": "jax.hessian(Ψ) = −covariance",
+    "maximiser": "Ψ and the likelihood have the same maximiser",
+    "constraints": "the constraints hold",
+    "slackness": "only binding constraints have weight",
+    "duality_gap": "the duality gap is zero",
+}
+
+
+@on_automatic_axes
+def verify(problem: Problem, *, dual: Dual | None = None, seed: int = 0) -> Report:
+    """Check each link of the theorem on a problem, at random weights and at the optimum.
+
+    Links that need observed data are reported as not applicable without it. Tolerances are
+    multiples of the precision's rounding error, and grow with the size of the scores.
+
+    Args:
+        problem: A concrete problem with targets or data.
+        dual: Your own Ψ as a JAX function `f(weights, problem)`, to check a derivation. Every
+            link is then judged by it, and those at the optimum by its own maximiser.
+        seed: For the random weights.
+
+    >>> import jaxent
+    >>> coin = jaxent.moment_problem([0, 1], counts=[2, 8])
+    >>> jaxent.verify(coin).ok
+    True
+    >>> jaxent.verify(coin, dual=lambda w, p: 0.8 * w[0] + jaxent.log_partition(w, p)).ok
+    False
+    """
+    rng, eps = np.random.default_rng(seed), float(np.finfo(problem.dtype).eps)
+    solution = solve(problem, tol=1e-10 if problem.dtype == np.float64 else None, throw=False)
+    derivatives = _compiled_derivatives if dual is None else functools.partial(_derivatives, dual)
+    size = problem.features.size
+    full = (
+        size <= 64 and size * problem.features.work <= 2**24
+    )  # else a few Hessian-vector products
+    errors: dict[str, list[tuple[float, float]]] = {name: [] for name in _CLAIMS}
+    for _ in range(3):
+        draws = rng.normal(size=(3, size)).astype(problem.dtype)
+        weights, directions = random_point(
+            problem, draws[0], np.eye(size, dtype=problem.dtype) if full else draws[1:]
+        )
+        noise = rng.normal(size=problem.shape).astype(problem.dtype)
+        found, magnitude = at_any_weights(
+            problem, weights, directions, noise, *derivatives(problem, weights, directions)
+        )
+        for name, error in found.items():
+            errors[name].append((float(error), 64 * eps * float(magnitude)))
+    optimum, probs = solution.weights, solution.probs
+    found, magnitude = at_optimum(problem, optimum, probs, (dual or duality.dual)(optimum, problem))
+    if dual is not None and solution.ok:
+        better = _better_weights(dual, problem, optimum, weights, 64 * eps * float(magnitude))
+        if better is not None:
+            # The tolerances stay those of the true optimum, however far off these weights are.
+            probs = duality.probs(better, problem)
+            found = at_optimum(problem, better, probs, dual(better, problem))[0]
+    if problem.observed is not None:
+        found["maximiser"] = distance(problem, probs, likeliest_probs(problem))
+    for name, error in found.items():
+        tolerance = max(eps**0.5 * (10 if name == "maximiser" else 1), 64 * eps * float(magnitude))
+        errors[name].append((float(error) if solution.ok else np.inf, min(tolerance, 0.01)))
+
+    def worst(pairs: list[tuple[float, float]]) -> tuple[float, ...]:
+        return (
+            pairs[int(np.argmax([error / tolerance for error, tolerance in pairs]))]
+            if pairs
+            else ()
+        )
+
+    links = {name: Link(claim, *worst(errors[name])) for name, claim in _CLAIMS.items()}
+    return Report(links, Status(int(solution.status)))
+
+
+def _flat(dual: Dual, problem: Problem) -> Callable[[Array], Array]:
+    return lambda weights: dual(weights.reshape(problem.weight_shape), problem).reshape(())
+
+
+def _better_weights(
+    dual: Dual, problem: Problem, optimum: Array, elsewhere: Array, rounding: float
+) -> Array | None:
+    """The maximiser of the user's dual, unless the true optimum is one to within rounding.
+
+    The second start finds out a dual of the wrong sign, whose gradient is zero there too.
+    """
+    flat, optimum = _flat(dual, problem), optimum.ravel()
+    with jax.default_matmul_precision("highest"):
+        if not np.isfinite(value := float(flat(optimum))):
+            return np.full(problem.weight_shape, np.nan, problem.dtype)
+        found = (maximiser(flat, problem, start) for start in (optimum, elsewhere))
+        better = next((weights for weights in found if flat(weights) > value + rounding), None)
+    return None if better is None else better.reshape(problem.weight_shape)
+
+
+def _derivatives(
+    dual: Dual, problem: Problem, weights: Array, directions: Array
+) -> tuple[Array, ...]:
+    """Ψ, its gradient, and its Hessian times each direction."""
+    flat = _flat(dual, problem)
+    with jax.default_matmul_precision("highest"):
+        gradient, curve = jax.linearize(jax.grad(flat), weights)
+        return flat(weights), gradient, jax.vmap(curve)(directions)
+
+
+_compiled_derivatives = jax.jit(functools.partial(_derivatives, duality.dual))
