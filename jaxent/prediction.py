@@ -1,16 +1,15 @@
 """A fitted model, applied to new data."""
 
 import contextlib
-import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxent import duality
-from jaxent._arrays import Array, Logits, cast_floats, dot, is_traced
-from jaxent.constructors.assembly import Data
+from jaxent._arrays import Array, Logits, dot, is_traced
+from jaxent.constructors.assembly import Data, rounding_of
 from jaxent.constructors.conditional import of_candidates
 from jaxent.constructors.moment import Outcomes
 from jaxent.constructors.priors import logarithm, read_prior
@@ -91,47 +90,47 @@ def _on_fitted_scale(weights: Array, problem: Problem, features: FeatureMap, pri
         raise ValueError(_NO_PRIOR.format("outcomes"))
 
     def read(data: Any) -> Array:
-        return (
-            numbers(data, "prior")
-            if np.ndim(data) == 0 and not isinstance(data, dict)
-            else outcomes.prior(data)
-        )
+        values = numbers(data, "prior")
+        return values if values.ndim == 0 else outcomes.prior(data)
 
     prior = read_prior(prior, read)
-    fitted = (
-        weights,
-        _log_total(weights, problem),
-        problem.offsets,
-        problem.layout.offset_rounding,
+    fitted = _Fitted(
+        weights, *_log_total(weights, problem), problem.offsets, problem.layout.offset_rounding
     )
     # New points need not lie near each other, so an offset of their own may not save their digits.
     widen = problem.dtype == np.float32 and not is_traced(fitted, features, prior)
     dtype = np.dtype(np.float64) if widen else problem.dtype
     with jax.enable_x64(True) if widen else contextlib.nullcontext():
-        log_prior = 0.0 if prior is None else logarithm(prior, dtype)
+        log_prior = 0.0 if prior is None else logarithm(prior, dtype).astype(dtype)
         features, offsets = features.prepared(dtype, None, True)
-        return _mass(problem.dtype, features, offsets, log_prior, *cast_floats(fitted, dtype))
+        shift = tuple(offset.astype(dtype) for offset in offsets), rounding_of(offsets, dtype)
+        return _mass(fitted, features, *shift, log_prior)
+
+
+class _Fitted(NamedTuple):
+    """log Z is `level`, the largest log q, plus `log_total`, plus the score of the offsets."""
+
+    weights: Array
+    level: Array
+    log_total: Array
+    offsets: Offsets
+    rounding: Any
 
 
 @jax.jit
 def _log_total(weights: Array, problem: Problem) -> tuple[jax.Array, jax.Array]:
-    """log Z less the offsets' score, as the largest log q and the rest."""
     log_prior = jnp.zeros((), problem.dtype) if problem.log_prior is None else problem.log_prior[0]
     level = jax.lax.stop_gradient(log_prior.max())
     return level, jax.nn.logsumexp(problem.features.scores(weights) + (log_prior - level))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jax.jit
 def _mass(
-    dtype: np.dtype,
-    features: FeatureMap,
-    offsets: Offsets,
-    log_prior: Array,
-    weights: Array,
-    log_total: tuple[Array, Array],
-    fitted_offsets: Offsets,
-    rounding: Offsets,
+    fitted: _Fitted, features: FeatureMap, offsets: Offsets, rounding: Offsets, log_prior: Array
 ) -> jax.Array:
-    new, old, lost = (jnp.hstack(x)[0] for x in (offsets, fitted_offsets, rounding))
-    scores = features.scores(weights) + dot(new - old - lost, weights)
-    return jnp.exp(scores + (log_prior - log_total[0]) - log_total[1]).astype(dtype)
+    shift = jnp.hstack(offsets) - jnp.hstack(fitted.offsets)
+    shift += jnp.hstack(rounding) - jnp.hstack(fitted.rounding)
+    weights = fitted.weights.astype(shift.dtype)
+    scores = features.scores(weights) + dot(shift[0], weights)
+    logs = scores + (log_prior - fitted.level) - fitted.log_total
+    return jnp.exp(logs).astype(fitted.weights.dtype)

@@ -67,25 +67,25 @@ def assemble(
     # off by more than its last digit.
     kinds = {getattr(leaf, "dtype", type(leaf)) for leaf in jax.tree.leaves(goals.targets)}
     eps = np.asarray(2.0**-23 if _FLOAT32 in kinds else 0 if kinds <= _EXACT else 2.0**-47, dtype)
-    layout = _layout(data, offsets, len(features.rows) == 2, dtype)
+    conditional = len(features.rows) == 2
+    layout = Layout(
+        checksum(data.labels),
+        data.places,
+        priors.shared_log_prior(data.prior, dtype) if conditional else None,
+        None if conditional else rounding_of(offsets, dtype),
+        data.prior is not None,
+    )
     offsets = tuple(offset.astype(dtype, copy=False) for offset in offsets)
     return Problem(
         features, offsets, log_prior, observed, weight, constraints, eps, layout, from_data, dtype
     )
 
 
-def _layout(data: Data, offsets: Offsets, conditional: bool, dtype: np.dtype) -> Layout:
-    def rounding(offset: Array) -> Array:
-        if offset.dtype == dtype:
-            return np.zeros(offset.shape, dtype)
-        return (offset - offset.astype(dtype)).astype(dtype)
-
-    return Layout(
-        checksum(data.labels),
-        data.places,
-        priors.shared_log_prior(data.prior, dtype) if conditional else None,
-        None if conditional else tuple(map(rounding, offsets)),
-        data.prior is not None,
+def rounding_of(offsets: Offsets, dtype: np.dtype) -> Offsets:
+    """What the offsets lose in `dtype`."""
+    return tuple(
+        np.zeros(x.shape, dtype) if x.dtype == dtype else (x - x.astype(dtype)).astype(dtype)
+        for x in offsets
     )
 
 

@@ -93,6 +93,7 @@ class ChoiceSets:
         weights = masses(data, name)
         if weights.shape == self.sets.shape and not (labels and labels.unordered):
             self.indexes[name] = labels
+            same_rows(self.indexes)
             first = weights[self.rows[:, 0]]
             complaint = "= {} differs from that of the first row of its set. A set has one weight."
             return require(weights == first[self.sets], weights, name, complaint)[self.rows].max(1)

@@ -45,7 +45,7 @@ def select(frame: Any, positions: np.ndarray) -> Any:
 def columns(frame: Any) -> list[Any]:
     if index(frame) is not None:
         return [column for _, column in frame.items()]
-    return [column.to_native() for column in nw.from_native(frame).iter_columns()]
+    return list(nw.from_native(frame).iter_columns())  # pyarrow's own would have no names
 
 
 def rows(frame: Any) -> Any:

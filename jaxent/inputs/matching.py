@@ -122,7 +122,7 @@ class Axis:
     def __init__(self, name: str, *spellings: Labels | None, of_rows: bool = False) -> None:
         self.name, self.of_rows = name, of_rows
         self.spellings = [labels for labels in spellings if labels is not None]
-        self._by_position: dict[str, Labels | None] = {}
+        self._by_position: dict[str, Labels] = {}
 
     def places(
         self, given: Labels | None, name: str, *, absent: bool = False, spare: Any = False
@@ -140,8 +140,11 @@ class Axis:
         if not any(_by_label(given, labels, names, self.of_rows) for labels in tried):
             _refuse_unordered(given, *names)
             # With nothing to match them to, two labelled inputs must at least agree.
-            self._by_position[name] = None if given.is_default else given
-            same_rows(self._by_position, "labelling")
+            for other, labels in self._by_position.items():
+                plain = given.is_default or labels.is_default
+                if not plain or _by_label(given, labels, (name, other), self.of_rows):
+                    same_rows({other: labels, name: given}, "labelling")
+            self._by_position[name] = given
             return None
         given = given.with_levels_of(self.spellings[0])
         known, places = _places(given, name), np.full(len(self.spellings[0]), -1)
@@ -158,8 +161,8 @@ class Axis:
 
     def _mismatch(self, given: Labels, name: str, lacking: Any, unknown: Any) -> ValueError:
         closest = max(self.spellings, key=lambda labels: len({*labels.keys} & {*given.keys}))
-        every = {label for labels in self.spellings for label in labels.keys}
-        if every.isdisjoint(given.keys):
+        every = dict.fromkeys(label for labels in self.spellings for label in labels.keys)
+        if every.keys().isdisjoint(given.keys):
             refuse_incomparable(given.keys, every, (name, self.name))
         faults = [
             f"{verb} {Labels([labels.keys[i] for i in places[:5]])}"
