@@ -51,6 +51,7 @@ nav:
       - The mathematics: mathematics.md
       - Information measures: measures.md
       - Stating a problem: problems.md
+      - Data and labels: data.md
       - Choosing a solver: solvers.md
       - Sweeps and derivatives: sweeps.md
       - From a laptop to a cluster: devices.md
