@@ -176,6 +176,43 @@ def conditional_logit(bench, n_traits=0):
     )
 
 
+def long_table(bench):
+    """Ragged sets in a shuffled frame. xlogit needs them sorted and padded, which is timed too."""
+    import pandas as pd
+
+    rng, n, most = np.random.default_rng(0), bench.size(50_000, 500), 8
+    ids = rng.permutation(np.repeat(np.arange(n), rng.integers(2, most + 1, n)))
+    table = pd.DataFrame(correlated(rng, len(ids), 12)).add_prefix("x")
+    utility = table @ rng.normal(0, 0.4, 12) + rng.gumbel(size=len(ids))
+    chosen = utility == utility.groupby(ids).transform("max")
+
+    def ours(**options):
+        problem = jaxent.conditional_problem(table, chosen, groups=ids)
+        return jaxent.solve(problem, **options).weights
+
+    def loss(w):
+        mass = np.exp(table.to_numpy() @ w)
+        p = mass / np.bincount(ids, mass)[ids]
+        return -np.log(p[chosen]).sum() / n, np.abs((p - chosen) @ table).max() / n
+
+    def xlogit(tol):
+        from xlogit import MultinomialLogit
+
+        places = ids * most + chosen.groupby(ids).cumcount().to_numpy()
+        X, y, available = np.zeros((n * most, 12)), np.zeros(n * most), np.zeros(n * most)
+        X[places], y[places], available[places] = table, chosen, 1
+        model, (sets, alternatives) = MultinomialLogit(), np.indices((n, most)).reshape(2, -1)
+        options = {"tol_opts": {"ftol": tol * n}, "skip_std_errs": True, "verbose": 0}
+        model.fit(X, y, list(table), alternatives, sets, avail=available, **options)
+        return model.coeff_
+
+    bench.compare(
+        {f"A long table with `groups`, {dimensions(table)}, sets of 2 to {most}": ours},
+        objective_gap(loss, partial(ours, tol=1e-9)),
+        [Peer("xlogit", xlogit, "xlogit")],
+    )
+
+
 WORKLOADS = {
     "die": die,
     "moments-mid": partial(reweighting, name="Moments", outcomes=1000, size=10),
@@ -185,6 +222,7 @@ WORKLOADS = {
     "raking-categorical": raked_sample,
     "conditional-logit": conditional_logit,
     "conditional-traits": partial(conditional_logit, n_traits=3),
+    "long-table": long_table,
     "optax-lbfgs": lbfgs,
     "scaling-gis": partial(on_corpus, "ppattach", scaling.compare, solver=jaxent.GIS()),
     "scaling-iis": partial(on_corpus, "ppattach", scaling.compare, solver=jaxent.IIS()),

@@ -68,8 +68,9 @@ def prediction(bench):
     ours, theirs = MaxEntClassifier(), LogisticRegression()
     for model in (ours, theirs):
         model.coef_, model.intercept_, model.classes_ = w[:-1].T, w[-1], np.arange(7)
+    problem = jaxent.classification_problem(X[:1], n_classes=7)
     rows = {
-        f"`probs`, {shape}": lambda: jaxent.probs(w, jaxent.classification_problem(X, n_classes=7)),
+        f"`predict`, {shape}": partial(jaxent.predict, w, problem, X),
         "The same, `predict_proba`": partial(ours.predict_proba, X),
     }
     peers = [
