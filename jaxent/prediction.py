@@ -11,7 +11,7 @@ from jaxent import duality
 from jaxent._arrays import Array, Logits, dot, is_traced
 from jaxent.constructors.assembly import Data, rounding_of
 from jaxent.constructors.conditional import of_candidates
-from jaxent.constructors.moment import Outcomes
+from jaxent.constructors.outcomes import Outcomes
 from jaxent.constructors.priors import logarithm, read_prior
 from jaxent.constructors.targets import Goals
 from jaxent.features.base import FeatureMap, Offsets
@@ -60,6 +60,10 @@ def predict(
     >>> print(jaxent.predict(jaxent.solve(die), die, [6, 7]).round(3))
     [0.347 0.504]
     """
+    if not isinstance(problem, Problem):
+        raise TypeError(
+            f"predict takes a solution and then a Problem, not {type(problem).__name__}."
+        )
     weights = solution.weights if isinstance(solution, Solution) else solution
     weights = duality.flat_weights(weights, problem)
     with reworded("^(features|columns|X)\\b", "new"):
@@ -94,9 +98,8 @@ def _on_fitted_scale(weights: Array, problem: Problem, features: FeatureMap, pri
         return values if values.ndim == 0 else outcomes.prior(data)
 
     prior = read_prior(prior, read)
-    fitted = _Fitted(
-        weights, *_log_total(weights, problem), problem.offsets, problem.layout.offset_rounding
-    )
+    level, log_total = _log_total(weights, problem)
+    fitted = _Fitted(weights, level, log_total, problem.offsets, problem.layout.offset_rounding)
     # New points need not lie near each other, so an offset of their own may not save their digits.
     widen = problem.dtype == np.float32 and not is_traced(fitted, features, prior)
     dtype = np.dtype(np.float64) if widen else problem.dtype

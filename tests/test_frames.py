@@ -40,6 +40,10 @@ LIBRARIES = {
 libraries = pytest.mark.parametrize("library", LIBRARIES.values(), ids=LIBRARIES)
 
 
+def dense_problem(frame):
+    return classification(frame, [0, 1, 0])
+
+
 def results(frame, column):
     """One call of each kind, from a frame and a column by their names."""
     X, labels, weights = frame(NUMERIC), frame(["city", "job"]), column("pay")
@@ -86,8 +90,10 @@ def test_a_missing_value_names_its_column(library, value):
             call(frame)
 
 
-def dense_problem(frame):
-    return classification(frame, [0, 1, 0])
+@pytest.mark.parametrize("call", [categorical, jaxent.pairwise_mutual_information, dense_problem])
+def test_a_null_in_an_arrow_dictionary_is_missing(call):
+    with pytest.raises(ValueError, match="'holed'.*missing"):
+        call(pa.table({"holed": pd.Categorical([1, None, 2])}))
 
 
 DAYS = pd.to_datetime(["2021-03-01", "2019-01-01", "2021-03-01", "2020-06-01"])

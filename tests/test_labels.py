@@ -288,6 +288,20 @@ def test_a_crosstab_is_matched_to_labelled_cells():
         assert_allclose(found, cells / 21)
 
 
+def test_margins_are_matched_to_the_labels_of_their_table():
+    seed = pd.DataFrame([[1, 2], [3, 4]], ["north", "south"], [2020, 2010])
+    targets = [{"south": 0.7, "north": 0.3}, pd.Series({2010: 0.6, 2020: 0.4})]
+    both = margins((2, 2), [0, 1])
+    assert_allclose(lower(moment(both, targets, prior=seed)), [0.3, 0.7, 0.4, 0.6])
+    by_coordinate = [pd.Series({1: 0.7, 0: 0.3}), [0.4, 0.6]]
+    assert_allclose(lower(moment(both, by_coordinate)), [0.3, 0.7, 0.4, 0.6])
+
+
+def test_a_fraction_is_one_label_at_any_precision():
+    p = pd.Series([1, 3], [0.1, 0.2])
+    assert jaxent.kl_divergence(p, p.set_axis(p.index.astype(np.float32)).iloc[::-1]) == 0
+
+
 def test_the_sets_of_a_long_table_have_labels_too():
     index = pd.MultiIndex.from_product([["ann", "bob"], ["car", "bus"]])
     trips = dense(pd.DataFrame({"cost": [1.0, 2, 3, 5]}, index), n_outcomes=2)
@@ -320,6 +334,21 @@ REFUSED = {
         BY_ID, [0, 1], sample_weight={"v": 1, "u": 2}
     ),
     "index of y.*reindex.*to_numpy": lambda: classification(BY_ID, pd.Series([0, 1])),
+    r"targets, 0 to 2.*dict": lambda: moment(
+        categorical([0, 1, 2], levels=[[2, 1, 0]]), pd.Series([0.2, 0.3, 0.5])
+    ),
+    r"q, \[1, 2, 3\].*default": lambda: jaxent.kl_divergence(
+        pd.Series([7, 2, 1]), pd.Series([7, 2, 1], [1, 2, 3])
+    ),
+    "p and q were cut": lambda: jaxent.kl_divergence(
+        *(pd.DataFrame({"a": pd.cut(x, 2), "b": 0}).value_counts() for x in ([1, 5], [2, 7]))
+    ),
+    "labelling of counts": lambda: moment(
+        margins((2, 2), [0]), counts=BY_ID.stack(), prior=BY_ID.iloc[::-1]
+    ),
+    "counts.*in order through a table": lambda: moment(
+        margins((2, 2), [0]), counts=pd.DataFrame([[1, 1], [1, 0], [0, 1], [0, 0]]).value_counts()
+    ),
     r"prior has shape \(3, 2\)": lambda: moment(margins((2, 3), [0]), prior=np.ones((3, 2))),
 }
 

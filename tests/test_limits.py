@@ -7,7 +7,7 @@ import pytest
 
 SCRIPT = """
 import resource
-import numpy as np, scipy.sparse, jaxent
+import numpy as np, pandas, scipy.sparse, jaxent
 from jaxent import classification_problem, features, moment_problem, solve
 from jaxent.sklearn import MaxEntClassifier
 
@@ -34,6 +34,7 @@ CALLS = [
     "jaxent.entropy(scipy.sparse.eye(200_000))",
     "solve(moment_problem(features.margins((1000, 1000, 1000), [0]), np.full(1000, 1e-3)))",
     "features.categorical([0, 1], levels=[10**10])",
+    "moment_problem(pandas.DataFrame.sparse.from_spmatrix(scipy.sparse.eye(200_000, 2000)))",
     "features.from_functions([max], ids, ids)",
     "jaxent.conditional_problem(column, groups=np.minimum(ids, 100_000))",
 ]

@@ -80,6 +80,12 @@ def test_a_set_s_weight_comes_by_row_or_by_id():
         assert_allclose(jaxent.log_likelihood(WEIGHTS, problem), expected, rtol=1e-5)
 
 
+def test_several_columns_make_one_id():
+    ids = pd.DataFrame({"person": TABLE.id // 9, "task": (TABLE.id % 9).astype(str)})
+    found = jaxent.probs(WEIGHTS, conditional(X, groups=ids))
+    assert_allclose(found, within_sets(np.exp(X @ WEIGHTS)), rtol=1e-5)
+
+
 def test_several_choices_in_a_set_are_independent_draws():
     problem = conditional([0, 1, 1], [1, 1, 1], groups=[7, 7, 7])
     assert_allclose(jaxent.log_likelihood([0], problem), np.log(1 / 3), rtol=1e-6)
@@ -107,6 +113,7 @@ REFUSED = {
     "The set 6 has no available": {"observed": None, "mask": TABLE.id != 6},
     "A set has one weight": {"sample_weight": X.a.abs()},
     "not sorted by groups": {"sample_weight": np.arange(40)},
+    r"sample_weight has shape \(200,\)": {"sample_weight": pd.Series(np.ones(200))},
     "an id for each": {"groups": np.arange(40)},
 }
 

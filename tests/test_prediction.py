@@ -170,6 +170,39 @@ def test_prediction_can_be_compiled_mapped_and_differentiated(model):
     assert_allclose(slopes, right, rtol=1e-4)
 
 
+def test_a_series_is_a_row_or_a_named_column():
+    problem = classification(DATA[["age"]], Y)
+    weights = some_weights(problem)
+    expected = jaxent.probs(weights, problem)
+    assert_close(predict(weights, problem, DATA.age), expected)
+    assert_close(predict(weights, problem, DATA.iloc[2]), expected[2:3])
+
+
+@pytest.mark.parametrize(
+    ("train", "new"),
+    [
+        (pd.Categorical([0.1, 2.0]), pd.DataFrame({"x": np.float32([0.1, 2])})),
+        (days := pd.date_range("2020", periods=2, tz="Asia/Tokyo"), pl.DataFrame({"x": [*days]})),
+    ],
+    ids=["fractions", "time zones"],
+)
+def test_levels_are_found_in_another_type_of_column(train, new):
+    problem = moment(features.categorical(pd.DataFrame({"x": train})))
+    assert_close(predict([0, 1], problem, new), softmax([0, 1]))
+
+
+TRIPS = DATA[NUMERIC].set_axis(pd.MultiIndex.from_product([range(8), ["bus", "car", "rail"]]))
+
+
+def by_mode():
+    return conditional(features.dense(TRIPS, n_outcomes=3), prior={"car": 1, "bus": 8, "rail": 1})
+
+
+def test_one_set_takes_a_prior_by_label():
+    found = predict([0, 0], by_mode(), TRIPS.iloc[:3], prior={"rail": 2, "car": 1, "bus": 1})
+    assert_close(found, [[0.25, 0.25, 0.5]])
+
+
 CLASSIFIER = lambda: classification(mixed(DATA), Y)  # noqa: E731
 REFUSED = {
     r"lacks \['pay'\]": (CLASSIFIER, NEW.drop(columns="pay"), {}),
@@ -183,6 +216,18 @@ REFUSED = {
         {},
     ),
     "groups=": (lambda: conditional(DATA[NUMERIC], groups=DATA.cars), NEW, {}),
+    r"lacks \['age'\]": (lambda: moment(DATA[["age"]]), DATA.pay, {}),
+    "'age' is repeated": (
+        lambda: moment(features.concatenate([DATA[["age"]], DATA[["age"]] ** 2])),
+        DATA[["age"]],
+        {},
+    ),
+    "candidates.*in that order": (by_mode, TRIPS.iloc[::-1], {}),
+    "long table.*groups=": (
+        lambda: conditional(scipy.sparse.csr_array(DATA[NUMERIC]), groups=DATA.cars),
+        scipy.sparse.csr_array(DATA[NUMERIC]),
+        {},
+    ),
     "no mask": (lambda: moment([1, 2]), [3], {"mask": [True]}),
 }
 

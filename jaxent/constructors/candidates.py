@@ -9,7 +9,7 @@ from jaxent.constructors.priors import read_prior
 from jaxent.features.base import FeatureMap
 from jaxent.inputs.arrays import numbers
 from jaxent.inputs.checks import check_shape, require
-from jaxent.inputs.labels import Labels, columns_of, index_of
+from jaxent.inputs.labels import columns_of, index_of
 from jaxent.inputs.matching import Axis, row_index, same_rows
 
 
@@ -28,10 +28,10 @@ class Candidates:
                 "as groups=."
             )
         self.shape, labels = features.rows, features.row_labels
-        self.indexes, outcomes = {name: labels}, None
+        self.indexes = {name: labels}
         if labels is not None and len(labels) > self.shape[0]:
-            self.indexes[f"the sets of {name}"], outcomes = _of_long_table(labels, self.shape)
-        self._outcomes = Axis("the outcomes", outcomes or features.outcome_labels)
+            self.indexes[f"the sets of {name}"] = labels.of_long_table(self.shape)[0]
+        self._outcomes = Axis("the outcomes", features.outcome_labels)
 
     def read(self, given: Data) -> Data:
         observed, sample_weight, mask, prior = given[:4]
@@ -82,16 +82,3 @@ def as_mask(mask: Array | None) -> Array | None:
         return None
     require((mask == 0) | (mask == 1), mask, "mask", "= {} is neither true nor false.")
     return mask.astype(bool)
-
-
-def _of_long_table(labels: Labels, shape: tuple[int, ...]) -> list[Labels | None]:
-    """The levels of its index that are constant within sets, and those alike in every set."""
-    index = labels.values
-    if labels.is_default:
-        return [None, None]
-    codes = [index.get_level_values(i).factorize()[0].reshape(shape) for i in range(index.nlevels)]
-    found = []
-    for first, rows in (((..., slice(1)), slice(None, None, shape[1])), (0, slice(shape[1]))):
-        others = [i for i, level in enumerate(codes) if (level != level[first]).any()]
-        found.append(Labels(index[rows].droplevel(others)) if len(others) < len(codes) else None)
-    return found

@@ -10,6 +10,7 @@ from jaxent.constructors.groups import ChoiceSets
 from jaxent.constructors.targets import Goals, arranged_goals
 from jaxent.features.base import FeatureMap
 from jaxent.features.combined import as_map
+from jaxent.features.per_feature import FeatureOrder
 from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
 
@@ -33,9 +34,10 @@ def conditional_problem(
         features: An array `[N, Y, k]` or a feature map.
         observed: The index of the chosen candidate `[N]`, or counts `[N, Y]`, which may be flat.
             Several choices in one context are independent draws.
-        groups: For a long table of features `[n, k]`, the id of each row's choice set. Sets may
-            differ in size, and rows come in any order. `observed`, `mask`, `prior` and the fitted
-            `probs` then have an entry for each row, and `sample_weight` one for each row or set.
+        groups: For a long table of features `[n, k]`, the id of each row's choice set, in one
+            column or several. Sets may differ in size, and rows come in any order. `observed`,
+            `mask`, `prior` and the fitted `probs` then have an entry for each row, and
+            `sample_weight` one for each row or set.
         targets: As in `moment_problem`. By default, the observed means.
         mask: `[N, Y]`, true where a candidate is available. The features of the others are
             ignored, and may be NaN.
@@ -51,7 +53,7 @@ def conditional_problem(
     [-0.6931]
     """
     features = as_map(features)
-    goals = arranged_goals(features, targets, l1, l2)
+    goals = arranged_goals(FeatureOrder(features), targets, l1, l2)
     return of_candidates(features, groups, Data(observed, sample_weight, mask, prior), goals)
 
 

@@ -13,6 +13,7 @@ from jaxent.constructors.candidates import as_mask
 from jaxent.constructors.priors import read_prior
 from jaxent.features.base import FeatureMap
 from jaxent.features.selection import take_rows
+from jaxent.inputs import frames
 from jaxent.inputs.arrays import numbers
 from jaxent.inputs.categories import as_categories, encode_column, shape_of
 from jaxent.inputs.checks import check_shape, masses, require, reworded
@@ -22,6 +23,14 @@ from jaxent.inputs.limits import check_size
 from jaxent.inputs.matching import Axis, row_index, same_rows, take
 
 _MODEST_PADDING = 4  # times the size of the input: so much is allowed at any size
+
+
+def _as_ids(groups: Any) -> Any:
+    """Several columns, such as a person and a task, make one id together."""
+    if not frames.is_frame(groups):
+        return as_categories(groups)
+    coded = (encode_column(column, "groups") for column in frames.columns(groups))
+    return np.fromiter(zip(*(levels[codes] for codes, levels in coded), strict=True), object)
 
 
 class ChoiceSets:
@@ -46,7 +55,7 @@ class ChoiceSets:
         if is_traced(groups):
             raise ValueError("groups decides the shapes, so it cannot be traced. Close over it.")
         self.indexes = {"features": features.row_labels, "groups": row_index(groups, "groups")}
-        groups, (count,) = as_categories(groups), features.rows
+        groups, (count,) = _as_ids(groups), features.rows
         if shape_of(groups) != (count,):
             raise ValueError(
                 f"groups has shape {shape_of(groups)}, but needs an id for each of {count} rows."
@@ -97,7 +106,7 @@ class ChoiceSets:
             first = weights[self.rows[:, 0]]
             complaint = "= {} differs from that of the first row of its set. A set has one weight."
             return require(weights == first[self.sets], weights, name, complaint)[self.rows].max(1)
-        if labels is not None and not (labels.is_default and len(labels) == len(self.ids)):
+        if labels is not None and not labels.is_default:
             ids = Axis("the ids in groups", Labels(keys(self.ids)))
             return take(weights, ids.places(labels, name, spare=True))
         check_shape(weights, name, self.sets.shape, self.ids.shape)

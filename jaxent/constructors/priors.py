@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxent._arrays import Array, Logits, namespace
 from jaxent.inputs.checks import check_shape, non_negative, require
+from jaxent.inputs.labels import unwrapped
 
 Prior = Any  # an array of weights, `Logits` of an array, or None
 
@@ -19,8 +20,7 @@ def read_prior(prior: Any, read: Callable[[Any], Array]) -> Prior:
 
 def logarithm(prior: Prior, dtype: np.dtype, mask: Array | None = None) -> Array:
     """log q, at least as precise as `dtype`. What the mask hides is not checked."""
-    logits = isinstance(prior, Logits)
-    values = prior.values if logits else prior
+    logits, values = isinstance(prior, Logits), unwrapped(prior)
     xp = namespace(values, mask)
     values = values.astype(
         np.promote_types(values.dtype, dtype) if values.dtype.kind == "f" else float
@@ -40,7 +40,7 @@ def log_prior(
     if prior is None and mask is None:
         return None
     prior = Logits(np.zeros(shape[1], dtype)) if prior is None else prior
-    check_shape(prior.values if isinstance(prior, Logits) else prior, "prior", shape[1:], shape)
+    check_shape(unwrapped(prior), "prior", shape[1:], shape)
     values = logarithm(prior, dtype, mask).reshape(-1, shape[1])
     if isinstance(values, np.ndarray) and values.dtype != dtype:
         _refuse_narrowed_logits(values, dtype)
@@ -55,7 +55,7 @@ def log_prior(
 
 def shared_log_prior(prior: Prior, dtype: np.dtype) -> Array | None:
     """log q `[Y]`, if one prior was given for all contexts."""
-    if prior is None or (prior.values if isinstance(prior, Logits) else prior).ndim != 1:
+    if prior is None or unwrapped(prior).ndim != 1:
         return None
     return logarithm(prior, dtype).astype(dtype)
 

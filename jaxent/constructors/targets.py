@@ -22,8 +22,7 @@ class Goals(NamedTuple):
     l2: Any = None
 
 
-def arranged_goals(features: FeatureMap, targets: Any, l1: Any, l2: Any) -> Goals:
-    order = FeatureOrder(features)
+def arranged_goals(order: FeatureOrder, targets: Any, l1: Any, l2: Any) -> Goals:
     return Goals(arranged_targets(targets, order), order.arrange(l1, "l1"), order.arrange(l2, "l2"))
 
 
@@ -40,7 +39,11 @@ def arranged_targets(targets: Any, order: FeatureOrder, part: slice | None = Non
     ends = np.cumsum([0 if part is None else part.start, *map(_size, targets)]).tolist()
     parts = map(slice, ends[:-1], ends[1:])
     pieces = (arranged_targets(x, order, at) for x, at in zip(targets, parts, strict=True))
-    return [x if isinstance(x, Constraints) else Constraints(x, None, 0) for x in pieces]
+    return list(map(_as_constraints, pieces))
+
+
+def _as_constraints(targets: Any) -> Constraints:
+    return targets if isinstance(targets, Constraints) else Constraints(targets, None, 0)
 
 
 def _is_pieces(targets: Any) -> bool:
@@ -62,9 +65,7 @@ def _joined(targets: Any) -> Any:
     """A list of constraints and numbers, end to end."""
     if not _is_pieces(targets):
         return targets
-    parts = [
-        x if isinstance(x, Constraints) else Constraints(x, None, 0) for x in map(_joined, targets)
-    ]
+    parts = [_as_constraints(_joined(piece)) for piece in targets]
     rows = []
     for part in parts:
         fields = (part.lower, part.lower if part.upper is None else part.upper, part.variance)

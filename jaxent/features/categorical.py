@@ -17,10 +17,11 @@ from jaxent.inputs.categories import (
     as_categories,
     encode_column,
     encode_in_order,
+    is_fractional,
     look_up,
     shape_of,
 )
-from jaxent.inputs.checks import is_code, require
+from jaxent.inputs.checks import finite, is_code, require
 from jaxent.inputs.keys import keys
 from jaxent.inputs.labels import Labels, columns_of, index_of
 from jaxent.inputs.limits import check_size
@@ -189,6 +190,10 @@ def _coded(column: Any, levels: Any, name: str) -> tuple[Array, Array, Labels]:
     label = name if headers is None else f"column {headers[0]!r}"
     if not known:
         raise ValueError(f"The levels of {label} are empty.")
-    codes, seen = encode_column(column, name)
+    if any(map(is_fractional, known.keys)):  # the levels declare that fractions are categories
+        values = finite(numbers(column, name), name, headers)
+        seen, codes = np.unique(values, return_inverse=True)
+    else:
+        codes, seen = encode_column(column, name)
     codes = look_up(keys(seen), known.keys, label)[codes]
     return codes.clip(0).astype(np.int32), codes >= 0, known

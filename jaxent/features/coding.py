@@ -51,6 +51,18 @@ def _by_name(fitted: FeatureMap, new: FeatureMap) -> FeatureMap:
 
 def _picked(new: Any, *headers: Labels | None) -> Any:
     """The columns of a frame that the training data had, in its order."""
+    known = next((labels for labels in headers if labels and not labels.is_default), None)
+    if known and frames.is_series(new):
+        index = index_of(new)
+        if (
+            index
+            and not index.is_default
+            and {*known.keys} <= {*index.keys}
+            and new.name not in known.keys
+        ):
+            new = new.to_frame().T.infer_objects()  # one row
+        elif frames.headers(new) is not None:
+            new = new.to_frame()
     if not frames.is_frame(new):
         return new
     places = Axis(_TRAINING, *headers).places(columns_of(new, "new"), "new", spare=True)
@@ -61,15 +73,32 @@ def _picked(new: Any, *headers: Labels | None) -> Any:
 @coded.register(Sparse)
 def _(fitted: Dense | Sparse, new: Any, grouped: bool) -> FeatureMap:
     if isinstance(new, FeatureMap):
+        if isinstance(new, Dense) and new.long:
+            _require_outcomes(fitted, new)
         return _by_name(fitted, new)
-    long = fitted.long if isinstance(fitted, Dense) else len(fitted.rows) == 2
+    long = (
+        fitted.long if isinstance(fitted, Dense) else len(fitted.rows) == 2 and not fitted.grouped
+    )
     n_outcomes = fitted.rows[1] if long and not grouped else None
     if is_sparse(new):
         return _by_name(fitted, sparse(new, n_outcomes=n_outcomes))
     new = _picked(new, *fitted.feature_labels[::-1])
     table = dense_view(new)
-    is_flat = len(table.rows) == 1
-    return _by_name(fitted, dense_view(new, n_outcomes) if n_outcomes and is_flat else table)
+    if n_outcomes and len(table.rows) == 1:
+        table = dense_view(new, n_outcomes)
+        _require_outcomes(fitted, table)
+    return _by_name(fitted, table)
+
+
+def _require_outcomes(fitted: FeatureMap, new: FeatureMap) -> None:
+    """A shared prior, and weights for each outcome, go to the candidates by position."""
+    wanted, found, index = fitted.outcome_labels, new.outcome_labels, new.row_labels
+    lists_them = found is not None or (index is not None and len(index.axis_names) > 1)
+    if wanted is not None and lists_them and not (found and found.same_as(wanted)):
+        raise ValueError(
+            f"Each set of new must list the candidates {wanted} in that order, as the training "
+            "data did. Sort its index so, or give the id of each row's set as groups=."
+        )
 
 
 @coded.register
@@ -157,7 +186,7 @@ def _(fitted: Rows, new: Any, grouped: bool) -> FeatureMap:
 def _(fitted: Concatenation, new: Any, grouped: bool) -> FeatureMap:
     if isinstance(new, Concatenation) and len(new.parts) == len(fitted.parts):
         sources = _in_order(fitted.parts, new.parts)
-    elif frames.is_frame(new) and all(map(_headers, fitted.parts)):
+    elif frames.is_frame(new) and all(map(_headers, fitted.parts)) and not _shares_names(fitted):
         sources = [new] * len(fitted.parts)
     elif isinstance(new, FeatureMap) or all(isinstance(p, Dense | Sparse) for p in fitted.parts):
         return _by_name(fitted, as_map(new))
@@ -185,6 +214,12 @@ def _headers(features: FeatureMap) -> frozenset:
         return _headers(features.inputs)
     found = [features.headers] if isinstance(features, Categorical) else features.feature_labels
     return frozenset(found[0].keys if found and found[0] and not found[0].is_default else ())
+
+
+def _shares_names(joined: Concatenation) -> bool:
+    """Two parts that read one name in the same way held different columns, such as x and x²."""
+    read = [(type(part), name) for part in joined.parts for name in _headers(part)]
+    return len(set(read)) < len(read)
 
 
 def _in_order(fitted: tuple[FeatureMap, ...], new: tuple[FeatureMap, ...]) -> list[FeatureMap]:

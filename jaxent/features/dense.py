@@ -28,6 +28,7 @@ class Dense(FeatureMap):
         labels: The names that were given, or else `headers`.
         headers: The columns of the frame that was read.
         long: Whether that was a long table, cut into sets of equal size.
+        outcomes: The candidates, if a level of that table's index lists the same in every set.
     """
 
     values: Array
@@ -37,6 +38,7 @@ class Dense(FeatureMap):
     headers: Labels | None = static(default=None)
     long: bool = static(default=False)
     row_labels: Labels | None = static(default=None)
+    outcomes: Labels | None = static(default=None)
 
     @property
     def names(self) -> tuple[str, ...] | None:  # type: ignore[override]
@@ -45,6 +47,10 @@ class Dense(FeatureMap):
     @property
     def feature_labels(self) -> list[Labels]:
         return [labels for labels in dict.fromkeys([self.labels, self.headers]) if labels]
+
+    @property
+    def outcome_labels(self) -> Labels | None:
+        return self.outcomes
 
     def owned(self) -> Self:
         copied = isinstance(self.values, np.ndarray)
@@ -174,13 +180,15 @@ def dense_view(values: Any, n_outcomes: int | None = None, names: Any = None) ->
     if array.ndim == 3 and n_outcomes not in (None, rows[1]):
         raise ValueError(f"features have shape {array.shape}, but n_outcomes is {n_outcomes}.")
     long = array.ndim == 2 and n_outcomes is not None
+    rows, index = shape_of_rows(rows[0], n_outcomes) if long else rows, index_of(values)
     return Dense(
         array.reshape(-1, size),
-        shape_of_rows(rows[0], n_outcomes) if long else rows,
+        rows,
         headers if names is None else as_names(names, size),
         headers=headers,
         long=long,
-        row_labels=index_of(values),
+        row_labels=index,
+        outcomes=index.of_long_table(rows)[1] if long and index else None,
     )
 
 

@@ -11,6 +11,8 @@ import numpy as np
 
 from jaxent._arrays import Array, pytree, static
 from jaxent.features.base import Entrywise, FeatureMap
+from jaxent.inputs.keys import keys
+from jaxent.inputs.labels import Labels
 from jaxent.inputs.limits import check_size
 
 
@@ -29,6 +31,15 @@ class Margins(FeatureMap):
             for axes in self.axes
             for cell in itertools.product(*(range(self.shape[axis]) for axis in axes))
         )
+
+    @property
+    def feature_labels(self) -> list[Labels]:
+        return self.labelled([Labels(range(length)) for length in self.shape])
+
+    def labelled(self, sides: list[Labels]) -> list[Labels]:
+        """A name, or the cell of a margin, for a table with these labels along its axes."""
+        cells = (itertools.product(*(sides[axis].keys for axis in axes)) for axes in self.axes)
+        return [Labels(self.names), Labels(keys(tuple(itertools.chain(*cells))))]
 
     @property
     def table_shape(self) -> tuple[int, ...]:
@@ -70,7 +81,8 @@ def margins(shape: Sequence[int], axes: Sequence[int | Sequence[int]]) -> Margin
     """Indicators of chosen margins of an n-way table, for raking and log-linear models.
 
     The outcomes are the table's cells, flattened by rows. The features are the cells of each
-    margin in turn, also flattened by rows.
+    margin in turn, also flattened by rows. Labelled targets are matched to the labels of the
+    problem's `prior` or `counts`, or else to the coordinates.
 
     Args:
         shape: The shape of the table.

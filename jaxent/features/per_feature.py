@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxent.features.base import FeatureMap, default_names
 from jaxent.features.crossed import Crossed
+from jaxent.features.margins import Margins
 from jaxent.inputs import frames
 from jaxent.inputs.arrays import numbers
 from jaxent.inputs.labels import Labels, columns_of, index_of
@@ -22,11 +23,14 @@ def is_labelled(data: Any) -> bool:
 class FeatureOrder:
     """Arranges the inputs of one call, so that it can also see if they disagree with each other."""
 
-    def __init__(self, features: FeatureMap) -> None:
-        self.features = features
+    def __init__(self, features: FeatureMap, sides: list[Labels] | None = None) -> None:
+        """`sides` are the labels along each axis of the table that margins are taken of."""
+        self.features, self._sides = features, sides
 
     @functools.cached_property
     def _flat(self) -> Axis:
+        if self._sides and isinstance(self.features, Margins):
+            return Axis("the margins of the table", *self.features.labelled(self._sides))
         return Axis("the features", *self.features.feature_labels)
 
     def _as_shown(self, labels: Labels | None) -> Axis | None:

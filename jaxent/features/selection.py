@@ -40,7 +40,7 @@ def _(features: Sparse, rows: np.ndarray) -> FeatureMap:
         return Rows(features, rows.ravel(), rows.shape)
     # Built afresh, so that its columns are checked for offsets that differ from set to set.
     taken = sparse(features.by_row.to_csr(features.size)[rows.ravel()], n_outcomes=rows.shape[1])
-    return dataclasses.replace(taken, labels=features.labels)
+    return dataclasses.replace(taken, labels=features.labels, grouped=True)
 
 
 @take_rows.register

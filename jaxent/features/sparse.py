@@ -25,6 +25,7 @@ class Sparse(FeatureMap):
     Attributes:
         offsets: What could be taken from each column that has no zeros.
         contrast: For such a column, its spread within contexts over its size. None once checked.
+        grouped: Whether its sets were found by id, so that their size says nothing of new data.
     """
 
     by_row: Pieces
@@ -34,6 +35,7 @@ class Sparse(FeatureMap):
     rows: tuple[int, ...] = static()
     labels: Labels | None = static(default=None)
     sharding: NamedSharding | None = static(default=None)
+    grouped: bool = static(default=False)
 
     @property
     def names(self) -> tuple[str, ...] | None:  # type: ignore[override]
@@ -93,7 +95,9 @@ class Sparse(FeatureMap):
         if self.sharding is not None:
             pieces = jax.tree.map(self._placed, pieces)
         zeros = np.zeros(self.size, dtype)
-        ready = type(self)(*pieces, zeros, None, self.rows, self.labels, self.sharding)
+        ready = type(self)(
+            *pieces, zeros, None, self.rows, self.labels, self.sharding, self.grouped
+        )
         return ready, (offsets[None],)
 
     def _placed(self, array: Array) -> jax.Array:

@@ -44,7 +44,10 @@ def as_real(data: Any, name: str) -> Array:
         array = as_array(data)
         array = _from_objects(array) if array.dtype == object else array
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+        raise ValueError(
+            f"{name} must be a rectangular array or a frame of numbers, but this "
+            f"{type(data).__name__} is not: {error}"
+        ) from None
     if array.dtype.kind in "cmMSTU":
         raise ValueError(f"{name} must hold real numbers, but has dtype {array.dtype}.")
     return array
@@ -60,6 +63,9 @@ def _from_objects(array: np.ndarray) -> np.ndarray:
 def _from_frame(frame: Any, name: str) -> np.ndarray:
     if frames.is_one_block(frame) and (block := np.asarray(frame)).dtype.kind in "biuf":
         return block
+    if frames.has_sparse_columns(frame):
+        advice = "Pass frame.sparse.to_coo(), which stays sparse."
+        check_size(frame.shape, f"{name}, as a dense table,", advice, MAX_HOST_CELLS)
     named = zip(frames.columns(frame), frames.headers(frame), strict=True)
     columns = [as_real(column, f"{name} column {header!r}") for column, header in named]
     if not columns:

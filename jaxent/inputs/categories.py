@@ -80,7 +80,7 @@ def _sort_objects(values: np.ndarray, locate: Locate) -> tuple[np.ndarray, np.nd
 def _checked(
     codes: np.ndarray, levels: np.ndarray, locate: Locate
 ) -> tuple[np.ndarray, np.ndarray]:
-    wrong = np.array([is_missing(level) or _is_fractional(level) for level in levels], bool)
+    wrong = np.array([is_missing(level) or is_fractional(level) for level in levels], bool)
     if wrong.any():
         _refuse(wrong[codes], levels[codes], locate)
     if clash := keys.look_alikes(levels.tolist()):
@@ -92,7 +92,7 @@ def _checked(
     return codes, levels
 
 
-def _is_fractional(item: Any) -> bool:
+def is_fractional(item: Any) -> bool:
     return isinstance(item, numbers.Number) and keys.kind(item) == "number" and item % 1 != 0  # type: ignore[operator]
 
 

@@ -63,11 +63,20 @@ def is_one_block(frame: Any) -> bool:
     return len(types) == 1 and isinstance(types.pop(), np.dtype)
 
 
+def has_sparse_columns(frame: Any) -> bool:
+    return index(frame) is not None and any(hasattr(x, "fill_value") for x in set(frame.dtypes))
+
+
 def to_numpy(series: Any) -> np.ndarray:
     """A nullable or Arrow type becomes NumPy's own, and a missing number NaN."""
     if isinstance(getattr(series, "dtype", None), np.dtype):
         return np.asarray(series)
-    return nw.from_native(series, series_only=True).to_numpy()
+    series = nw.from_native(series, series_only=True)
+    # The direct conversion drops a time zone, and fills the nulls of an Arrow dictionary.
+    zoned = getattr(series.dtype, "time_zone", None)
+    if zoned or (series.dtype == nw.Categorical and series.null_count()):
+        return np.array(series.to_list(), object)
+    return series.to_numpy()
 
 
 class Factor(NamedTuple):

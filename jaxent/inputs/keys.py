@@ -27,6 +27,8 @@ def key(label: Any) -> Any:
         # `item` would give nanoseconds as an integer.
         coarse = label.astype(f"{label.dtype.kind}8[us]")
         label = coarse.item() if coarse == label else label
+    elif isinstance(label, np.float32 | np.float16):
+        label = float(str(label))  # so that 0.1 is one label at any precision
     elif isinstance(label, np.generic):
         label = label.item()
     if isinstance(label, datetime.datetime):
@@ -41,7 +43,7 @@ def keys(labels: Any) -> Sequence[Any]:
     dtype = getattr(labels, "dtype", None)
     if isinstance(dtype, np.dtype) and dtype.kind in "biuU":
         return tuple(labels.tolist())
-    return tuple(map(key, labels))
+    return tuple(map(key, np.asarray(labels) if dtype in (np.float32, np.float16) else labels))
 
 
 def kind(label: Any) -> str:
@@ -90,6 +92,10 @@ def refuse_incomparable(
             f"{names[0]} and {names[1]} have labels of different types, such as {a} and {b}. "
             "Convert one of them with astype, or pass plain arrays to go by position."
         )
+    if len(ours.keys() | theirs.keys()) == 1 and ours and theirs and min(ours).startswith("("):
+        sides = (zip(*filter(None, labels), strict=True) for labels in (first, second))
+        for level, other in zip(*sides, strict=True):
+            refuse_incomparable(set(level), set(other), names)
     if "Interval" in ours and "Interval" in theirs:
         bins = sorted(label for label in {*first, *second} if kind(label) == "Interval")
         if not (set(bins) <= set(first) or set(bins) <= set(second)):

@@ -1,6 +1,8 @@
 """The labels that an input carries along an axis."""
 
 import functools
+import itertools
+import math
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +11,7 @@ import numpy as np
 
 from jaxent._arrays import Logits
 from jaxent.inputs import frames
-from jaxent.inputs.keys import keys
+from jaxent.inputs.keys import keys, kinds
 
 
 class Labels:
@@ -55,6 +57,14 @@ class Labels:
         return self.made_up and self.is_positions
 
     @property
+    def is_numeric(self) -> bool:
+        return kinds(self.keys).keys() == {"number"} and None not in self.keys
+
+    @property
+    def is_ascending(self) -> bool:
+        return self.is_numeric and all(a < b for a, b in itertools.pairwise(self.keys))
+
+    @property
     def checksum(self) -> np.float32:
         """A number that is never zero, and almost surely differs for other labels."""
         values = np.asarray(self.values)
@@ -84,6 +94,29 @@ class Labels:
     def with_levels_of(self, other: "Labels") -> "Labels":
         order = self.level_order(other)
         return self if order is None else Labels(self.values.reorder_levels(order))
+
+    def of_long_table(self, shape: tuple[int, ...]) -> tuple["Labels | None", "Labels | None"]:
+        """The labels of the sets and of their candidates, if levels of this index hold them."""
+        if self.is_default:
+            return None, None
+        index, count = self.values, self.values.nlevels
+        codes = [index.get_level_values(i).factorize()[0].reshape(shape) for i in range(count)]
+        of_sets = {i for i, level in enumerate(codes) if (level == level[:, :1]).all()}
+        of_candidates = {i for i, level in enumerate(codes) if (level == level[0]).all()} - of_sets
+
+        def kept(levels: set[int], rows: slice) -> Labels | None:
+            return Labels(index[rows].droplevel([*{*range(count)} - levels])) if levels else None
+
+        return kept(of_sets, np.s_[:: shape[1]]), kept(of_candidates, np.s_[: shape[1]])
+
+    def sides(self) -> list["Labels"] | None:
+        """The labels of each level, if this index runs through all their combinations in turn."""
+        if len(self.axis_names) == 1:
+            return [self]
+        levels = [self.values.unique(i) for i in range(len(self.axis_names))]
+        is_grid = math.prod(map(len, levels)) == len(self)
+        is_grid = is_grid and self.values.from_product(levels).equals(self.values)
+        return list(map(Labels, levels)) if is_grid else None
 
     def __len__(self) -> int:
         return len(self.values)

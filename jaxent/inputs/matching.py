@@ -1,9 +1,8 @@
 """Labels are never ignored: inputs that label the same axis are matched by label, or refused."""
 
 import collections
-import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,6 +10,10 @@ from jaxent._arrays import Array, is_traced, namespace
 from jaxent.inputs.checks import require
 from jaxent.inputs.keys import kinds, refuse_incomparable
 from jaxent.inputs.labels import Labels, index_of
+
+# What else is refused beside a default index, because both readings make sense: its own numbers
+# "permuted", as when `reset_index` followed a sort, or "shifted", such as 1 to n.
+Doubt = Literal["permuted", "shifted"] | None
 
 _REMEDIES = (
     "To pair them by label, give both the same index, as with .loc or .reindex. To pair them by "
@@ -59,11 +62,8 @@ def require_rows(values: Array, labels: Labels | None, wanted: Array, name: str)
     return require(ok if is_traced(ok) else np.asarray(ok), values, name, complaint)
 
 
-def _by_label(first: Labels, second: Labels, names: tuple[str, str], of_rows: bool) -> bool:
-    """Whether to match by label. Only the labels 0 to n − 1 leave a doubt: they may be positions.
-
-    `of_rows` marks rows, whose default index may be left from `reset_index` after a sort.
-    """
+def _by_label(first: Labels, second: Labels, names: tuple[str, str], doubt: Doubt) -> bool:
+    """Whether to match by label. Only 0 to n − 1 leave a doubt: they may be positions."""
     plain, other = sorted((first, second), key=lambda x: (not x.is_default, not x.is_positions))
     if not plain.is_positions or other.unordered:
         return True
@@ -75,15 +75,16 @@ def _by_label(first: Labels, second: Labels, names: tuple[str, str], of_rows: bo
         return "number" in kinds(found) or not found.isdisjoint(spelled)
     if found.isdisjoint(positions):
         return found == set(spelled) and other.keys != spelled  # to be refused for their type
-    same_length = len(plain) == len(other)
-    ascending = kinds(found).keys() == {"number"} and None not in found
-    if same_length and ascending and all(a < b for a, b in itertools.pairwise(other.keys)):
+    same_length, permuted = len(plain) == len(other), found == set(positions)
+    ascending = same_length and other.is_ascending
+    if ascending and (permuted or doubt != "shifted"):
         return False
-    if of_rows or (same_length and found != set(positions)):
+    if doubt == "permuted" or (same_length and not permuted):
         default, labelled = names if plain is first else names[::-1]
         raise ValueError(
-            f"It is not clear how to pair the index of {labelled}, {other}, with the default "
-            f"index of {default}, 0 to {len(plain) - 1}. {_REMEDIES}"
+            f"It is not clear how to pair the labels of {labelled}, {other}, with the default "
+            f"index of {default}, 0 to {len(plain) - 1}. {_REMEDIES} The keys of a dict are always "
+            "labels."
         )
     return True
 
@@ -111,16 +112,16 @@ def _refuse_unordered(labels: Labels | None, name: str, other: str) -> None:
 
 
 class Axis:
-    """An axis of a problem, to which inputs are matched.
+    """An axis of a problem, to which inputs are matched. `of_rows` marks the features' rows.
 
     Attributes:
         name: What lies along it, for messages.
         spellings: Its labels, in each form that they may be given in. Empty if it has none.
-        of_rows: Whether it runs over the rows of the features.
     """
 
     def __init__(self, name: str, *spellings: Labels | None, of_rows: bool = False) -> None:
-        self.name, self.of_rows = name, of_rows
+        self.name = name
+        self._doubt: Doubt = "permuted" if of_rows else None
         self.spellings = [labels for labels in spellings if labels is not None]
         self._by_position: dict[str, Labels] = {}
 
@@ -137,12 +138,15 @@ class Axis:
             return None
         names = (name, self.name)
         tried = self.spellings[: 1 if given.is_default else None]
-        if not any(_by_label(given, labels, names, self.of_rows) for labels in tried):
+        if not any(_by_label(given, labels, names, self._doubt) for labels in tried):
             _refuse_unordered(given, *names)
+            for labels in self.spellings[len(tried) :]:
+                if len(labels) == len(given) and set(labels.keys) == set(given.keys):
+                    _by_label(given, labels, names, "permuted")
             # With nothing to match them to, two labelled inputs must at least agree.
             for other, labels in self._by_position.items():
                 plain = given.is_default or labels.is_default
-                if not plain or _by_label(given, labels, (name, other), self.of_rows):
+                if not plain or _by_label(given, labels, (name, other), self._doubt):
                     same_rows({other: labels, name: given}, "labelling")
             self._by_position[name] = given
             return None
@@ -187,7 +191,7 @@ def union(
         _refuse_unordered(first, *names)
         _refuse_unordered(second, *names[::-1])
         return None, None
-    if first.same_as(second) or not _by_label(first, second, names, of_rows=False):
+    if first.same_as(second) or not _by_label(first, second, names, "shifted"):
         return None, None
     known = _places(first, names[0]), _places(second.with_levels_of(first), names[1])
     if known[0].keys() != known[1].keys():
