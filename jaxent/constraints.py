@@ -23,6 +23,11 @@ class Constraints:
     variance: Array
 
     @property
+    def ends(self) -> tuple[Array, Array]:
+        """The lower and the upper bounds, which are the same for equalities."""
+        return self.lower, self.lower if self.upper is None else self.upper
+
+    @property
     def has_kink(self) -> jax.Array:
         """Where the dual has a kink at a weight of zero."""
         return jnp.zeros_like(self.lower, bool) if self.upper is None else self.lower < self.upper

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxent import duality
 from jaxent._arrays import Array, cast_floats, dot, float_dtype, is_traced, pytree, row_sums
+from jaxent._float64 import widened
 from jaxent.inputs import frames
 from jaxent.inputs.arrays import numbers
 from jaxent.inputs.checks import check_shape, finite, masses, require
@@ -24,7 +25,9 @@ Kind = Literal["classical", "sandwich"]
 
 
 @on_automatic_axes
-def _in_float64(compute: Callable, weights: Any, problem: Problem, *arguments: Any) -> Any:
+def _in_float64(
+    compute: Callable, weights: Any, problem: Problem, *arguments: Any, **options: Any
+) -> Any:
     """Inverting a Hessian squares the condition number, which float32 can seldom afford."""
     if problem.features.size > MAX_WEIGHTS:
         raise ValueError(
@@ -32,11 +35,21 @@ def _in_float64(compute: Callable, weights: Any, problem: Problem, *arguments: A
             f"has {problem.features.size}. Bootstrap the sample weights instead."
         )
     weights, eps = duality.flat_weights(weights, problem), float(np.finfo(problem.dtype).eps)
-    if problem.dtype == np.float64 or is_traced(weights, problem, arguments):
-        return compute(weights, problem, eps, *arguments)
+
+    def narrow(weights: Array, problem: Problem, *arguments: Any) -> Any:
+        return compute(weights, problem, eps, *arguments, **options)
+
+    def wide(*given: Any) -> Any:
+        weights, problem, *arguments = cast_floats(given, np.float64)
+        problem = dataclasses.replace(problem, dtype=np.dtype(np.float64))
+        return cast_floats(narrow(weights, problem, *arguments), np.float32)
+
+    if problem.dtype == np.float64:
+        return narrow(weights, problem, *arguments)
+    if is_traced(weights, problem, arguments):
+        return widened(wide, narrow)(weights, problem, *arguments)
     with jax.ensure_compile_time_eval(), jax.enable_x64(True):
-        wide = dataclasses.replace(cast_floats(problem, np.float64), dtype=np.dtype(np.float64))
-        return cast_floats(compute(weights.astype(np.float64), wide, eps, *arguments), np.float32)
+        return wide(weights, problem, *arguments)
 
 
 @pytree
@@ -83,8 +96,7 @@ def _faded(probs: Array, problem: Problem, eps: Array) -> jax.Array:
     """The outcomes that a boundary solution may be ruling out, however far the solver went."""
     faded = probs < eps**1.5
     if problem.observed is not None:
-        faded |= probs < eps**0.75 / problem.shape[1]
-        faded &= (problem.counts == 0) & (problem.context_counts[:, None] * probs < 1e-3)
+        faded = (faded | (probs < eps**0.75 / problem.shape[1])) & (problem.counts == 0)
     return faded & (probs > 0)
 
 
@@ -136,14 +148,15 @@ def _uncertainty(
         raise ValueError(f"kind must be 'classical' or 'sandwich', not {kind!r}.")
     if n_observations is not None:
         n_observations = masses(n_observations, "n_observations", problem.dtype)
+        check_shape(n_observations, "n_observations", ())
     elif problem.observed is None:
         raise ValueError(
             "Standard errors need a sample size: give the problem its data, or pass n_observations."
         )
-    return _in_float64(_covariance, weights, problem, n_observations, kind)
+    return _in_float64(_covariance, weights, problem, n_observations, kind=kind)
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@functools.partial(jax.jit, static_argnames="kind")
 def _covariance(
     weights: Array, problem: Problem, eps: Array, total: Array | None, kind: Kind
 ) -> tuple[jax.Array, jax.Array]:
@@ -194,7 +207,7 @@ class FitStatistics:
         bic: −2·log_likelihood + n_parameters·log(n_observations).
         g_squared: The deviance 2 Σ count·log(count / fitted count).
         degrees_of_freedom: Those of `g_squared`: the available outcomes, less one for each
-            context, less `n_parameters`.
+            context, less `n_parameters`. Outcomes that a boundary solution rules out do not count.
         n_parameters: The rank of the free weights' information; with `l2`, their effective number.
         n_observations: The total count.
     """
@@ -241,7 +254,11 @@ def _fit_statistics(weights: Array, problem: Problem, eps: Array) -> FitStatisti
     log_probs = jnp.where(seen, duality.table_of_log_probs(weights, problem), 0)
     parameters = jnp.sum(information.inverse * information.covariance)
     parameters = jnp.where(problem.bounds.variance.any(), parameters, parameters.round())
-    cells = jnp.sum((totals > 0) * ((information.standard.uniform > 0).sum(1) - 1))
+    # A vanishing outcome is fitted exactly, by weights that are not counted as parameters.
+    direction = information.scale * dot(information.null, jnp.cos(jnp.arange(len(weights))))
+    moved = jnp.abs(information.standard.centred_scores(information.probs, direction)) > eps**0.4
+    remaining = information.standard.available & ~(moved & ~seen)
+    cells = jnp.sum((totals > 0) * (remaining.sum(1) - 1))
     aic, bic = 2 * (parameters - total), parameters * jnp.log(size) - 2 * total
     deviance = jnp.maximum(2 * jnp.sum(counts * (log_shares - log_probs)), 0)
     return FitStatistics(total, aic, bic, deviance, cells - parameters, parameters, size)
@@ -267,11 +284,17 @@ def reweighted_mean(weights: Any, problem: Problem, values: Any) -> tuple[jax.Ar
     """The mean of `values` `[n]` under a reweighting of n sampled units, and its standard error.
 
     The error is that of a calibration estimator with fixed targets: √(Σ p²·e²), where e is what
-    is left of the values after their p-weighted regression on the features that bind.
+    is left of the values after their p-weighted regression on the features that bind. With
+    `counts`, each row stands for that many units.
     """
     if len(problem.features.rows) != 1:
         raise ValueError(
             "reweighted_mean needs a moment_problem, whose outcomes are the sampled units."
+        )
+    if problem.from_data:
+        raise ValueError(
+            "reweighted_mean takes the targets as fixed, but this problem's are its own observed "
+            "means. Give it targets."
         )
     index, headers, values = (
         row_index(values, "values"),
@@ -281,7 +304,12 @@ def reweighted_mean(weights: Any, problem: Problem, values: Any) -> tuple[jax.Ar
     check_shape(values, "values", problem.features.rows)
     values = finite(values if values.dtype.kind == "f" else values.astype(float), "values", headers)
     values = require_rows(values, index, problem.layout.index, "values")
-    return _in_float64(_reweighted_mean, weights, problem, values)
+    if not (isinstance(values, np.ndarray) and is_traced(weights, problem)):
+        return _in_float64(_reweighted_mean, weights, problem, values)
+    # The trace narrows the values, which would lose a small spread about a large mean.
+    centre = float(np.median(values))
+    mean, error = _in_float64(_reweighted_mean, weights, problem, values - centre)
+    return mean + centre, error
 
 
 @jax.jit
@@ -294,4 +322,5 @@ def _reweighted_mean(
     mean = jnp.sum(probs * values)
     slopes = dot(information.inverse, standard.features.moments(probs * (values - mean)))
     residuals = values - mean - standard.centred_scores(information.probs, slopes)[0]
-    return mean, jnp.linalg.norm(probs * residuals)
+    units = 1 if problem.observed is None else jnp.where(probs > 0, problem.counts[0], 1)
+    return mean, jnp.linalg.norm(probs * residuals / jnp.sqrt(units))

@@ -168,14 +168,7 @@ def moments(
     names, targets = problem.names, problem.targets
     chosen = _indices(features, names)
     before, variance = map(np.asarray, _before_fit(problem, chosen))
-    lower, upper, after = (
-        np.ravel(array)[chosen]
-        for array in (
-            targets.lower,
-            targets.lower if targets.upper is None else targets.upper,
-            solution.moments,
-        )
-    )
+    lower, upper, after = (np.ravel(array)[chosen] for array in (*targets.ends, solution.moments))
     low = np.where(np.isfinite(lower), lower, np.where(np.isfinite(upper), upper, before))
     centre = (low + np.where(np.isfinite(upper), upper, low)) / 2
     spread = np.sqrt(np.where(variance > 0, variance, 1))

@@ -94,7 +94,7 @@ class MaxEntClassifier(ClassifierMixin, BaseEstimator):
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
         weights = self._weights(y, labels, sample_weight)
-        weightless = self.classes_[np.bincount(labels, weights) == 0]
+        weightless = np.bincount(labels, weights) == 0
         penalty = 1 / (self.C * weights.sum())
         solver = Newton() if self.solver is None else self.solver
         X, labels, weights = _padded(X, labels, weights)
@@ -135,25 +135,33 @@ class MaxEntClassifier(ClassifierMixin, BaseEstimator):
                 raise ValueError(
                     f"class_weight[{label!r}] is {weight}, but must be finite and not negative."
                 )
-        weights = weights * by_class[labels]
-        if not weights.any():
-            raise ValueError("class_weight is zero for every row that has any weight.")
+        with np.errstate(over="ignore"):
+            weights = weights * by_class[labels]
+            if not 0 < weights.sum() < np.inf:
+                raise ValueError(f"class_weight gives the rows a total weight of {weights.sum()}.")
         return weights
 
     def _advice(self, solution: Solution, weightless: np.ndarray) -> str:
         """Why the fit did not converge, and which of this estimator's parameters would help."""
         status = Status(int(solution.status))
-        if status == Status.BOUNDARY and len(weightless):
+        narrow = ["pass X as float64"] * (solution.weights.dtype == np.float32)
+        lost = self.classes_[weightless & (np.max(np.asarray(solution.probs), 0) < 1e-4)]
+        if status == Status.BOUNDARY and len(lost):
             return (
-                f"The classes {weightless.tolist()} have no weight, so their fitted probability is "
+                f"The classes {lost.tolist()} have no weight, so their fitted probability is "
                 "zero and some coefficients diverge. Drop their rows, or give them some "
                 "sample_weight and class_weight."
+            )
+        if status == Status.BOUNDARY and np.isfinite(self.C):
+            return (
+                "Some fitted probabilities are too near zero to pin down the coefficients. You can "
+                f"{', '.join([*narrow, 'lower C'])} or even out the weights of the classes."
             )
         if status == Status.BOUNDARY:
             return "The classes are separable, so some coefficients diverge. Use a finite C."
         remedies = ["raise max_iter"] * (status == Status.MAX_STEPS)
         remedies += ["set solver=None"] * (not isinstance(self.solver, Newton | None))
-        remedies += ["pass X as float64"] * (solution.weights.dtype == np.float32)
+        remedies += narrow
         return (
             f"The fit did not converge: after {solution.steps} iterations the residual is "
             f"{float(solution.residual):.1e}. You can {', '.join([*remedies, 'lower C'])} or "

@@ -68,10 +68,7 @@ def summary(solution: Solution, problem: Problem, *, kind: Kind = "classical") -
     if np.ndim(solution.status):
         raise ValueError("summary takes one solution: pick a member with jax.tree.map.")
     targets, weights = problem.targets, np.ravel(solution.weights)
-    lower, upper = (
-        np.ravel(targets.lower),
-        np.ravel(targets.lower if targets.upper is None else targets.upper),
-    )
+    lower, upper = map(np.ravel, targets.ends)
     columns = {
         "feature": np.array(problem.names),
         "lower": lower,

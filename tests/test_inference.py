@@ -107,6 +107,54 @@ def test_standard_errors_under_vmap():
     np.testing.assert_allclose(errors, [statsmodels_logit().bse] * 2, rtol=1e-8)
 
 
+def jit_of_vmap(f):
+    return lambda w: jax.jit(jax.vmap(jax.jit(f)))(w[None])[0]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("transform", [jax.jit, jit_of_vmap])
+def test_traced_errors_keep_their_digits_with_x64_off(kind, transform):
+    year = 2000.0 + np.arange(N) % 20
+    features = np.c_[year, year**2]
+    with jax.enable_x64(False):
+        weights, problem = logit(features)
+        errors = transform(lambda w: jaxent.standard_errors(w, problem, kind=kind))(weights)
+        eager = jaxent.standard_errors(weights, problem, kind=kind)
+    assert errors.dtype == np.float32 and np.isfinite(errors).all()
+    np.testing.assert_allclose(errors, eager, rtol=1e-5)
+
+
+@pytest.mark.usefixtures("either_x64")
+def test_errors_have_derivatives():
+    def error(counts):
+        problem = jaxent.moment_problem([0, 1], counts=counts)
+        return jaxent.standard_errors(jaxent.solve(problem).weights, problem)[0]
+
+    counts = np.array([2.0, 8.0])
+    expected = -(counts**-2) / 2 / np.sqrt((1 / counts).sum())
+    np.testing.assert_allclose(jax.jit(jax.grad(error))(counts), expected, rtol=1e-4)
+
+
+@pytest.mark.usefixtures("either_x64")
+@pytest.mark.parametrize("scale", [1, 1e8])
+def test_vanishing_outcomes_are_no_degrees_of_freedom(scale):
+    counts = scale * np.array([[10, 5, 0], [3, 8, 0], [7, 7, 0]])
+    problem = jaxent.moment_problem(jaxent.features.margins((3, 3), [0, 1]), counts=counts)
+    fit = jaxent.fit_statistics(jaxent.solve(problem, throw=False).weights, problem)
+    assert (fit.n_parameters, fit.degrees_of_freedom) == (3, 2)
+
+
+@pytest.mark.usefixtures("either_x64")
+def test_a_reweighted_mean_reads_counts_as_units_and_keeps_an_offset():
+    x, y, counts = np.array([0, 1, 0, 1.0]), np.array([0, 0, 1, 1.0]), [400, 100, 200, 300]
+    rows = jaxent.moment_problem(x.repeat(counts), 0.5)
+    cells = jaxent.moment_problem(x, 0.5, counts=counts, prior=counts)
+    weights = jaxent.solve(rows).weights
+    expected = np.array(jaxent.reweighted_mean(weights, rows, y.repeat(counts))) + [1.7e9, 0]
+    found = jax.jit(lambda w: jaxent.reweighted_mean(w, cells, y + 1.7e9))(weights)
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
 UNITS = rng.normal(size=(N, 3))
 DESIGN_WEIGHTS = rng.uniform(1, 3, N)
 HOSTILE = ["<script>alert(1)</script>", "a &amp; b", "$5 to $9"]

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy.optimize import linprog
+from sklearn.datasets import load_iris
 from sklearn.exceptions import ConvergenceWarning
 
 import jaxent
@@ -40,6 +41,19 @@ OFF_ONE = {
 def test_shares_that_do_not_sum_to_one_are_said_not_to(features, targets, name, total):
     with pytest.raises(jaxent.SolveError, match=rf"{name}.*targets sum to {total}\."):
         jaxent.solve(moment(features, targets), max_steps=200)
+
+
+@pytest.mark.parametrize(
+    ("shares", "fault"),
+    [
+        (jaxent.equal([0.33333] * 3), r"targets sum to 0\.99999\. "),
+        (jaxent.between([0.1] * 3, 0.3), r"bounds.*at most 0\.9\. "),
+        (jaxent.at_least([0.4] * 3), r"bounds.*at least 1\.2\. "),
+    ],
+)
+def test_the_sum_is_that_of_what_was_given(shares, fault):
+    with pytest.raises(jaxent.SolveError, match=fault):
+        jaxent.solve(moment(margins((2, 3), [0, 1]), [0.5, 0.5, shares]))
 
 
 def test_good_shares_are_not_blamed_for_another_failure():
@@ -101,6 +115,7 @@ def test_an_infinite_variance_is_the_problem_without_that_target(scale, transfor
 def test_a_target_that_is_switched_off_may_be_missing():
     solution = jaxent.solve(moment(DIE, jaxent.equal([3.5, np.nan], [0, np.inf])))
     assert_allclose(solution.probs, 1 / 6, rtol=1e-5)
+    assert_allclose(jaxent.solve(moment(DIE, [3.5, np.nan], l1=[0, np.inf])).probs, 1 / 6, 1e-5)
 
 
 COUNTS = np.array([1, 1, 2, 3, 5, 8])
@@ -139,6 +154,22 @@ def test_verify_tells_a_wrong_value_from_a_wrong_maximiser():
     assert "maximiser" in judge(lambda dual: dual * np.nan)
 
 
+def test_verify_finds_the_maximiser_of_a_dual_that_curves_where_the_model_does_not():
+    X, y = load_iris(return_X_y=True)
+    design, calls = np.c_[X, np.ones(len(X))], []
+
+    def penalises_the_intercept(w, problem):
+        calls.append(None)
+        return jax.nn.log_softmax(design @ w)[np.arange(len(y)), y].mean() - (w**2).sum() / 200
+
+    problem = jaxent.classification_problem(X, y, l2=0.01)
+    theirs = jaxent.classification_problem(design, y, l2=0.01, intercept=False)
+    apart = np.abs(jaxent.solve(problem).probs - jaxent.solve(theirs).probs).sum(1).mean() / 2
+    report = jaxent.verify(problem, dual=penalises_the_intercept)
+    assert_allclose(report.links["maximiser"].error, apart, rtol=0.02)
+    assert len(calls) < 700
+
+
 X, Y = [[0], [1], [2], [3], [4], [5]], list("aabcbc")
 
 
@@ -155,6 +186,16 @@ def test_the_estimator_advises_in_its_own_parameters(advice, model):
     with pytest.warns(ConvergenceWarning, match=advice) as caught:
         model.fit(X, Y)
     assert not any(word in str(caught[0].message) for word in ("max_steps", "l2", "throw"))
+
+
+def test_the_estimator_blames_neither_a_finite_c_nor_a_class_that_keeps_its_probability():
+    X, y = load_iris(return_X_y=True)
+    with pytest.warns(ConvergenceWarning, match="float64, lower C"):
+        MaxEntClassifier(C=1e6).fit(X.astype(np.float32), y)
+    X = np.c_[np.random.default_rng(0).normal(size=60), np.arange(60) == 1]
+    model = MaxEntClassifier(np.inf, fit_intercept=False, class_weight={0: 0})
+    with pytest.warns(ConvergenceWarning, match="separable"):
+        model.fit(X, np.arange(60) % 3)
 
 
 @pytest.mark.parametrize("weight", [np.nan, -1, np.inf])

@@ -68,8 +68,7 @@ def _joined(targets: Any) -> Any:
     parts = [_as_constraints(_joined(piece)) for piece in targets]
     rows = []
     for part in parts:
-        fields = (part.lower, part.lower if part.upper is None else part.upper, part.variance)
-        arrays = [numbers(field, "targets") for field in fields]
+        arrays = [numbers(field, "targets") for field in (*part.ends, part.variance)]
         rows.append([a.ravel() for a in namespace(*arrays).broadcast_arrays(*arrays)])
     lower, upper, variance = (namespace(*f).concatenate(f) for f in zip(*rows, strict=True))
     return Constraints(lower, None if all(p.upper is None for p in parts) else upper, variance)
@@ -104,12 +103,16 @@ def build_constraints(
         upper, variance = None, np.zeros(features.size, dtype)
     if goals.l2 is not None:
         variance = variance + penalty(goals.l2, "l2")
-    off = variance == np.inf
-    some_off = not is_traced(off) and off.any()
+    width = None if goals.l1 is None else penalty(goals.l1, "l1")
+    off = np.zeros(features.size, bool)
+    for values in (variance, width):
+        off = off if values is None or is_traced(values) else off | np.asarray(values == np.inf)
     if upper is not None:
         upper = _per_feature(upper, "the upper bound", features)
-    if some_off:  # a target that is switched off may be NaN
-        lower, upper = _unbounded(off, lower, upper)
+    if off.any():  # a target that is switched off may be NaN
+        xp, ends = namespace(lower, upper), Constraints(lower, upper, variance).ends
+        lower, upper = xp.where(off, -np.inf, ends[0]), xp.where(off, np.inf, ends[1])
+        variance = namespace(variance).where(off, 0, variance)
     if upper is None:
         lower = (finite(lower, "targets") - origin).astype(dtype)
     else:
@@ -119,17 +122,9 @@ def build_constraints(
         )
         lower = require(ok, lower, "the lower bound", complaint)
         lower, upper = (lower - origin).astype(dtype), (upper - origin).astype(dtype)
-    if goals.l1 is not None:
-        width = penalty(goals.l1, "l1")
+    if width is not None:
         lower, upper = lower - width, (lower if upper is None else upper) + width
-    if some_off:
-        variance = namespace(variance).where(off, 0, variance)
-    elif is_traced(off):
+    if is_traced(variance):
         # Bounds would slow every sweep over a penalty, so the largest float stands for infinity.
         variance = variance.clip(max=np.finfo(dtype).max)
     return Constraints(lower, upper, variance)
-
-
-def _unbounded(off: Array, lower: Array, upper: Array | None) -> tuple[Array, Array]:
-    xp = namespace(off, lower, upper)
-    return xp.where(off, -np.inf, lower), xp.where(off, np.inf, lower if upper is None else upper)

@@ -64,7 +64,7 @@ def diagnose(solution: Solution, problem: Problem) -> Diagnosis:
     if status == Status.BOUNDARY:
         return _boundary(solution, problem)
     # A solver can stall on shares that are slightly off, and never prove them infeasible.
-    if status in (Status.MAX_STEPS, Status.STALLED) and (found := _off_margin(problem, [])):
+    if status in (Status.MAX_STEPS, Status.STALLED) and (found := _off_margin(problem)):
         return found
     return Diagnosis(f"The status is {status.name}: neither infeasible nor on a boundary.")
 
@@ -113,7 +113,7 @@ def _boundary(solution: Solution, problem: Problem) -> Diagnosis:
         len(places) - 8
     )
     message = (
-        f"The solution lies on the boundary: the weights of "
+        f"The solution lies on the boundary: {'' if fewest else 'some or all of '}the weights of "
         f"{_listed([names[j] for j in diverging])} diverge, and "
         f"{'outcomes' if vanishing.ndim == 1 else 'the (context, outcome) pairs'} "
         f"{_listed(shown)} vanish. A target is at an extreme, or the data are separable. probs is "
@@ -136,22 +136,19 @@ def _attainable(problem: Problem, indices: Array) -> tuple[jax.Array, jax.Array]
     return jax.lax.map(extremes, indices)
 
 
-def _off_margin(problem: Problem, suspects: list[int]) -> Diagnosis | None:
+def _off_margin(problem: Problem, suspects: list[int] | None = None) -> Diagnosis | None:
     if (found := margin_off_one(problem, suspects)) is None:
         return None
-    (margin, total), names = found, _names(problem)
-    digits = 6 if abs(total - 1) > 1e-4 else 14
-    message = (
-        f"The constraints are infeasible: the shares of {_listed([names[j] for j in margin])} "
-        f"always sum to 1, but their targets sum to {total:.{digits}g}. Divide them by their sum."
-    )
+    (margin, fault), names = found, _names(problem)
+    shares = _listed([names[j] for j in margin])
+    message = f"The constraints are infeasible: the shares of {shares} always sum to 1, but {fault}"
     return Diagnosis(message, tuple(margin))
 
 
 def _infeasible(solution: Solution, problem: Problem) -> Diagnosis:
     suspects = _strongest(np.asarray(_read_certificate(solution.certificate, problem)[0]), 0)
     bounds, names = jax.device_get(problem.bounds), _names(problem)
-    lower, upper = bounds.lower, bounds.lower if bounds.upper is None else bounds.upper
+    lower, upper = bounds.ends
     offset = np.asarray(problem.mean_offset, np.float64)
 
     def wanted(j: int) -> str:
@@ -179,7 +176,7 @@ def _infeasible(solution: Solution, problem: Problem) -> Diagnosis:
                 message += " Targets are means: divide totals by the size of the population."
             return Diagnosis(message, (j,), reach)
 
-    if found := _off_margin(problem, []):
+    if found := _off_margin(problem):
         return found
 
     def conflicts(kept: list[int]) -> bool:

@@ -37,7 +37,7 @@ def fewest_diverging(
     """
     bounds, signs = jax.device_get(problem.constraints), np.sign(np.ravel(certificate))
     hard = bounds.variance == 0
-    equal = hard if bounds.upper is None else hard & (bounds.lower == bounds.upper)
+    equal = hard & np.equal(*bounds.ends)
     # The weight of an inequality can only go the way in which it binds.
     movable = np.stack([equal | (hard & (signs > 0)), equal | (hard & (signs < 0))])
     chosen = ranked[movable[:, ranked].any(0)]

@@ -8,37 +8,39 @@ import numpy as np
 
 from jaxent._arrays import Array
 from jaxent.problem import Problem
+from jaxent.solvers.standard import standardise
 
 _MOST_TRIES = 64  # each is a pass over the features
 
 
-def margin_off_one(problem: Problem, suspects: list[int]) -> tuple[list[int], float] | None:
-    """Features that sum to one in every outcome, and the sum of their targets, which is not one.
+def margin_off_one(problem: Problem, suspects: list[int] | None) -> tuple[list[int], str] | None:
+    """Features that sum to one in every outcome, and what their targets sum to instead.
 
-    The suspects are tried, and then runs of neighbouring features.
+    It tries the suspects, or without any, each run of neighbouring features.
     """
     if problem.shape[0] > 1 or problem.from_data:
         return None
-    targets = jax.device_get(problem.targets)
-    lower, upper = targets.lower, targets.lower if targets.upper is None else targets.upper
+    targets, eps = jax.device_get(problem.targets), np.finfo(problem.dtype).eps
+    for margin in _runs(problem) if suspects is None else [suspects]:
+        low, high = (end[margin].sum(dtype=float) for end in targets.ends)
+        total = np.clip(1, low, high)
+        if abs(total - 1) <= 64 * eps or targets.variance[margin].any():
+            continue
+        if suspects is None or _is_margin(problem, margin):
+            shown = f"{total:.{6 if abs(total - 1) > 5e-6 else 14}g}"
+            if low == high:
+                return margin, f"their targets sum to {shown}. Make them sum to 1."
+            side = "at least" if total > 1 else "at most"
+            return margin, f"their bounds, with any l1, allow a sum of {side} {shown}. Widen them."
+    return None
 
-    def total(margin: list[int]) -> float:
-        if targets.variance[margin].any():
-            return 1
-        return float(np.clip(1, lower[margin].sum(dtype=float), upper[margin].sum(dtype=float)))
 
-    found = ((margin, total(margin)) for margin in _margins(problem, suspects))
-    return next((x for x in found if abs(x[1] - 1) > 64 * np.finfo(problem.dtype).eps), None)
+def _is_margin(problem: Problem, features: list[int]) -> bool:
+    return bool(_sums_to_one(problem, np.isin(np.arange(problem.features.size), features)))
 
 
-def _margins(problem: Problem, suspects: list[int]) -> Iterator[list[int]]:
-    size = problem.features.size
-
-    def is_margin(features: list[int]) -> bool:
-        return bool(_sums_to_one(problem, np.isin(np.arange(size), features)))
-
-    if suspects and is_margin(suspects):
-        yield suspects
+def _runs(problem: Problem) -> Iterator[list[int]]:
+    """The margins whose features are neighbours."""
     # The indicators of a margin are on in as many outcomes as there are.
     counts, outcomes = (np.asarray(x, float) for x in _counts(problem))
     counts = np.where((counts >= 0) & (counts % 1 == 0), counts, outcomes + 1)
@@ -49,19 +51,14 @@ def _margins(problem: Problem, suspects: list[int]) -> Iterator[list[int]]:
         if not len(starts):
             return
         run, starts = list(range(starts[0], ends[starts[0]])), starts[1:]
-        if is_margin(run):
+        if _is_margin(problem, run):
             yield run
             starts = starts[starts > run[-1]]
 
 
-def _available(problem: Problem) -> jax.Array:
-    everywhere = jnp.ones(problem.shape[1], bool)
-    return everywhere if problem.log_prior is None else problem.log_prior[0] > -jnp.inf
-
-
 @jax.jit
 def _counts(problem: Problem) -> tuple[jax.Array, jax.Array]:
-    ones = _available(problem).astype(problem.dtype)
+    ones = standardise(problem)[0].available[0].astype(problem.dtype)
     return problem.features.moments(ones) + problem.mean_offset * ones.sum(), ones.sum()
 
 
@@ -69,4 +66,4 @@ def _counts(problem: Problem) -> tuple[jax.Array, jax.Array]:
 def _sums_to_one(problem: Problem, chosen: Array) -> jax.Array:
     sums = problem.features.scores(chosen.astype(problem.dtype))
     sums += jnp.where(chosen, problem.mean_offset, 0).sum()
-    return jnp.all((sums == 1) | ~_available(problem))
+    return jnp.all((sums == 1) | ~standardise(problem)[0].available[0])

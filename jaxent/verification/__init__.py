@@ -12,8 +12,8 @@ from jaxent.fitting.solve import solve
 from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
 from jaxent.solvers.loop import Status
-from jaxent.verification.ascent import likeliest_probs, maximiser
 from jaxent.verification.links import at_any_weights, at_optimum, distance, random_point
+from jaxent.verification.maximisers import likeliest_probs, maximiser
 from jaxent.verification.report import Link, Report
 
 __all__ = ["Report", "verify"]
@@ -62,11 +62,13 @@ def verify(problem: Problem, *, dual: Dual | None = None, seed: int = 0) -> Repo
         size <= 64 and size * problem.features.work <= 2**24
     )  # else a few Hessian-vector products
     errors: dict[str, list[tuple[float, float]]] = {name: [] for name in _CLAIMS}
+    points = []
     for _ in range(3):
         draws = rng.normal(size=(3, size)).astype(problem.dtype)
         weights, directions = random_point(
             problem, draws[0], np.eye(size, dtype=problem.dtype) if full else draws[1:]
         )
+        points.append(weights)
         noise = rng.normal(size=problem.shape).astype(problem.dtype)
         found, magnitude = at_any_weights(
             problem, weights, directions, noise, *derivatives(problem, weights, directions)
@@ -76,7 +78,7 @@ def verify(problem: Problem, *, dual: Dual | None = None, seed: int = 0) -> Repo
     optimum, probs = solution.weights, solution.probs
     found, magnitude = at_optimum(problem, optimum, probs, (dual or duality.dual)(optimum, problem))
     if dual is not None and solution.ok:
-        better = _better_weights(dual, problem, optimum, weights, 64 * eps * float(magnitude))
+        better = _better_weights(dual, problem, optimum, points[0], 64 * eps * float(magnitude))
         if better is not None:
             # The tolerances stay those of the true optimum, however far off these weights are.
             probs = duality.probs(better, problem)

@@ -7,7 +7,7 @@ import numpy as np
 from jaxent import duality
 from jaxent._arrays import Array, dot, row_sums
 from jaxent.problem import Problem
-from jaxent.solvers.standard import standardise
+from jaxent.solvers.standard import Units, standardise
 
 
 def _spread(problem: Problem, probs: Array) -> jax.Array:
@@ -36,18 +36,23 @@ def _magnitudes(problem: Problem, weights: Array, probs: Array) -> tuple[jax.Arr
 
 
 @jax.jit
-def random_point(problem: Problem, draws: Array, directions: Array) -> tuple[jax.Array, jax.Array]:
-    """Weights that give scores of about one, with signs that the bounds allow; and directions."""
+def unit_steps(problem: Problem) -> tuple[Units, jax.Array]:
+    """Standard units, and the change of each weight in them that moves the scores by about one."""
     standard, units = standardise(problem)
     spread = jnp.sqrt(
         standard.features.variances(standard.shares, standard.uniform)
         + standard.constraints.variance
     )
-    spread = jnp.where(spread > standard.eps**0.5, spread, 1)
-    weights = draws / spread / len(draws) ** 0.5
-    allowed = standard.constraints.admissible
+    return units, 1 / jnp.where(spread > standard.eps**0.5, spread, 1)
+
+
+@jax.jit
+def random_point(problem: Problem, draws: Array, directions: Array) -> tuple[jax.Array, jax.Array]:
+    """Weights that give scores of about one, with signs that the bounds allow; and directions."""
+    units, steps = unit_steps(problem)
+    weights, allowed = draws * steps / len(draws) ** 0.5, problem.bounds.admissible
     weights = jnp.where(allowed(weights) == 0, allowed(-weights), weights)
-    return units.to_user(weights), jax.vmap(units.to_user)(directions / spread)
+    return units.to_user(weights), jax.vmap(units.to_user)(directions * steps)
 
 
 @jax.jit
