@@ -101,9 +101,9 @@ def duality(bench):
 
 
 def uncertainty(bench):
-    X, y, w, shape = _classifier(bench, 100_000, 50, 2)
-    w, design = w[:, 1:], np.c_[X, np.ones(len(y))]
+    X, y, _, shape = _classifier(bench, 100_000, 50, 2)
     problem = jaxent.classification_problem(X, y, reference_class=0)
+    w, design = np.asarray(jaxent.solve(problem).weights), np.c_[X, np.ones(len(y))]
 
     def information():
         p = special.expit(design @ w[:, 0])

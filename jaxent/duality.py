@@ -24,7 +24,7 @@ from jaxent.problem import Problem
 
 
 def flat_weights(weights: Any, problem: Problem, name: str = "weights") -> Array:
-    if not isinstance(weights, jax.Array | np.ndarray):
+    if not isinstance(weights, jax.Array):
         weights = FeatureOrder(problem.features).arrange(weights, name)
     weights = as_real(weights, name)
     scalar = [()] if problem.features.size == 1 else []

@@ -163,11 +163,12 @@ def _covariance(
     information = _Information.at(weights, problem, eps)
     standard, probs, covariance = information.standard, information.probs, information.inverse
     if kind == "sandwich":
+        # With a penalty the scores do not average zero, and only their spread is noise.
+        mean = standard.features.moments((problem.joint - problem.shares[:, None] * probs).ravel())
 
         def scores_product(direction: Array) -> jax.Array:
-            scores = standard.centred_scores(probs, direction)
-            # With a penalty the scores do not average zero, and only their spread is noise.
-            weighted = problem.joint * (scores - jnp.sum(problem.joint * scores))
+            scores = standard.centred_scores(probs, direction) - dot(mean, direction)
+            weighted = problem.joint * scores
             return standard.features.moments((weighted - probs * row_sums(weighted)).ravel())
 
         covariance = dot(covariance, dot(standard.by_column(scores_product), covariance))

@@ -70,7 +70,8 @@ class ChoiceSets:
             f"{np.median(sizes):g}. Check its id, or sample its candidates.",
             given=_MODEST_PADDING * features.work,
         )
-        order, starts = np.argsort(self.sets, kind="stable"), np.cumsum(sizes) - sizes
+        order = np.sort(self.sets * count + np.arange(count)) % count  # a fast stable argsort
+        starts = np.cumsum(sizes) - sizes
         self.filled = np.arange(shape[1]) < sizes[:, None]
         self.rows = order[starts[:, None] + np.arange(shape[1]) * self.filled]
         self.places = np.empty(count, np.int32)

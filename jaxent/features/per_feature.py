@@ -64,6 +64,8 @@ class FeatureOrder:
             part: The flat features that the data is for, if not all.
             by_input: Whether a classifier's data may have an entry for each input alone.
         """
+        if data is None or isinstance(data, np.ndarray):
+            return data
         if isinstance(data, Mapping):
             data = _flattened(data)
         elif (columns := columns_of(data, name)) is not None:

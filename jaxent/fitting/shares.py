@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import Array
-from jaxent.problem import Problem
+from jaxent.problem import Problem, mean_offset
 from jaxent.solvers.standard import standardise
 
 _MOST_TRIES = 64  # each is a pass over the features
@@ -20,7 +20,8 @@ def margin_off_one(problem: Problem, suspects: list[int] | None) -> tuple[list[i
     """
     if problem.shape[0] > 1 or problem.from_data:
         return None
-    targets, eps = jax.device_get(problem.targets), np.finfo(problem.dtype).eps
+    offset = mean_offset(jax.device_get(problem.offsets), np.ones(1))
+    targets, eps = jax.device_get(problem.bounds).shifted(offset), np.finfo(problem.dtype).eps
     for margin in _runs(problem) if suspects is None else [suspects]:
         low, high = (end[margin].sum(dtype=float) for end in targets.ends)
         total = np.clip(1, low, high)

@@ -1,5 +1,6 @@
 """The labels that an input carries along an axis."""
 
+import collections
 import functools
 import itertools
 import math
@@ -67,12 +68,32 @@ class Labels:
     @property
     def checksum(self) -> np.float32:
         """A number that is never zero, and almost surely differs for other labels."""
-        values = np.asarray(self.values)
-        if values.dtype.kind in "iuM":
-            data = values.astype("M8[ns]" if values.dtype.kind == "M" else np.int64).tobytes()
-        else:
-            data = "\0".join(map(str, values.tolist())).encode(errors="replace")
-        return np.float32(1 + zlib.crc32(data) % (2**24 - 1))  # exact in float32
+        total, count = 0, len(self.axis_names)
+        for level in (
+            map(self.values.get_level_values, range(count)) if count > 1 else [self.values]
+        ):
+            values = np.asarray(level)
+            if values.dtype.kind in "iuM":
+                data = values.astype("M8[ns]" if values.dtype.kind == "M" else np.int64).tobytes()
+            else:
+                data = "\0".join(map(str, values.tolist())).encode(errors="replace")
+            total = zlib.crc32(data, total)
+        return np.float32(1 + total % (2**24 - 1))  # exact in float32
+
+    def of_one_type(self, other: "Labels") -> bool:
+        """Whether pandas can compare them as they are, many times faster than by their keys."""
+        found = [getattr(x.values, "inferred_type", None) for x in (self, other)]
+        plain = found[0] == found[1] and found[0] in ("integer", "string", "datetime64")
+        return plain and self.values.dtype == other.values.dtype
+
+    def places_of(self, other: "Labels", name: str) -> np.ndarray:
+        """Where each of the other's labels is among these, or −1."""
+        if self.of_one_type(other) and self.values.is_unique:
+            return self.values.get_indexer(other.values)
+        places = {label: place for place, label in enumerate(self.keys)}
+        if len(places) < len(self):
+            raise repeated(collections.Counter(self.keys).most_common(1)[0][0], name)
+        return np.array([places.get(label, -1) for label in other.keys], int)
 
     def same_as(self, other: "Labels") -> bool:
         """Whether the labels are equal, place by place."""
@@ -82,7 +103,7 @@ class Labels:
             return self.with_levels_of(other).same_as(other)
         if hasattr(self.values, "equals") and self.values.equals(other.values):
             return True
-        return self.keys == other.keys or tuple(self.keys) == tuple(other.keys)
+        return not self.of_one_type(other) and tuple(self.keys) == tuple(other.keys)
 
     def level_order(self, other: "Labels") -> list[Any] | None:
         """The names of the other's levels, if both are a MultiIndex of the same variables."""
@@ -134,6 +155,13 @@ class Labels:
     def __repr__(self) -> str:
         shown = ", ".join(map(repr, keys(self.values[:4])))
         return f"[{shown}{', …' * (len(self) > 4)}]"
+
+
+def repeated(label: Any, name: str) -> ValueError:
+    return ValueError(
+        f"The label {label!r} is repeated in {name}, so it cannot be matched. Make the names, or "
+        "the index, unique, or pass an array to go by position."
+    )
 
 
 def unwrapped(data: Any) -> Any:

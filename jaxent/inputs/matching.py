@@ -1,6 +1,5 @@
 """Labels are never ignored: inputs that label the same axis are matched by label, or refused."""
 
-import collections
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -9,7 +8,7 @@ import numpy as np
 from jaxent._arrays import Array, is_traced, namespace
 from jaxent.inputs.checks import require
 from jaxent.inputs.keys import kinds, refuse_incomparable
-from jaxent.inputs.labels import Labels, index_of
+from jaxent.inputs.labels import Labels, index_of, repeated
 
 # What else is refused beside a default index, because both readings make sense: its own numbers
 # "permuted", as when `reset_index` followed a sort, or "shifted", such as 1 to n.
@@ -89,20 +88,6 @@ def _by_label(first: Labels, second: Labels, names: tuple[str, str], doubt: Doub
     return True
 
 
-def _places(labels: Labels, name: str) -> dict[Any, int]:
-    places = {label: place for place, label in enumerate(labels.keys)}
-    if len(places) < len(labels):
-        raise _repeated(collections.Counter(labels.keys).most_common(1)[0][0], name)
-    return places
-
-
-def _repeated(label: Any, name: str) -> ValueError:
-    return ValueError(
-        f"The label {label!r} is repeated in {name}, so it cannot be matched. Make the names, or "
-        "the index, unique, or pass an array to go by position."
-    )
-
-
 def _refuse_unordered(labels: Labels | None, name: str, other: str) -> None:
     if labels is not None and labels.unordered:
         raise ValueError(
@@ -151,12 +136,12 @@ class Axis:
             self._by_position[name] = given
             return None
         given = given.with_levels_of(self.spellings[0])
-        known, places = _places(given, name), np.full(len(self.spellings[0]), -1)
+        places = np.full(len(self.spellings[0]), -1)
         for labels in self.spellings:
-            places = np.where(places < 0, [known.get(label, -1) for label in labels.keys], places)
+            places = np.where(places < 0, given.places_of(labels, name), places)
         uses = np.bincount(places[places >= 0], minlength=len(given))
         if uses.max(initial=0) > 1:
-            raise _repeated(given.keys[int(uses.argmax())], self.name)
+            raise repeated(given.keys[int(uses.argmax())], self.name)
         lacking = np.flatnonzero((places < 0) & (not absent))
         unknown = np.flatnonzero((uses == 0) & ~np.asarray(spare))
         if len(lacking) or len(unknown):
@@ -193,11 +178,12 @@ def union(
         return None, None
     if first.same_as(second) or not _by_label(first, second, names, "shifted"):
         return None, None
-    known = _places(first, names[0]), _places(second.with_levels_of(first), names[1])
-    if known[0].keys() != known[1].keys():
-        refuse_incomparable(*known, names)
-    labels = known[0] | known[1]
-    return [np.array([places.get(label, -1) for label in labels], int) for places in known]
+    second = second.with_levels_of(first)
+    in_second, in_first = second.places_of(first, names[1]), first.places_of(second, names[0])
+    extra = np.flatnonzero(in_first < 0)
+    if (len(extra) or (in_second < 0).any()) and not first.of_one_type(second):
+        refuse_incomparable(first.keys, second.keys, names)
+    return np.r_[: len(first), in_first[extra]], np.r_[in_second, extra]
 
 
 def take(array: Array, places: np.ndarray | None, axis: int = -1, fill: Any = 0) -> Array:

@@ -22,6 +22,8 @@ def shardings(tree: Any) -> list[NamedSharding]:
 
 def count_devices(tree: Any) -> int:
     """Over how many devices these arrays may be spread."""
+    if isinstance(tree, np.ndarray):
+        return 1
     meshes = (sharding.mesh for sharding in shardings(tree))
     sizes = (map(mesh.shape.get, (*mesh.auto_axes, *mesh.explicit_axes)) for mesh in meshes)
     return max(map(math.prod, sizes), default=1)
