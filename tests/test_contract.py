@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -144,6 +145,19 @@ def test_a_map_agrees_with_its_dense_expansion(case):
     np.testing.assert_allclose(
         np.ravel(jaxent.moments(weights, problem)), case.moments(probs), atol=1e-13
     )
+
+
+@every_map
+def test_traced_inference_with_x64_off_is_the_eager_one(case):
+    def infer(weights, problem):
+        errors = jaxent.standard_errors(weights, problem, kind="sandwich")
+        return errors, jaxent.fit_statistics(weights, problem).aic
+
+    with jax.enable_x64(False):
+        problem = case.build(l2=0.05)
+        weights = np.full(problem.weight_shape, 0.1, np.float32)
+        found, expected = jax.jit(infer)(weights, problem), infer(weights, problem)
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, rtol=1e-6), found, expected)
 
 
 @every_map

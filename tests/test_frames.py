@@ -96,6 +96,14 @@ def test_a_null_in_an_arrow_dictionary_is_missing(call):
         call(pa.table({"holed": pd.Categorical([1, None, 2])}))
 
 
+def test_a_frame_of_labels_and_counts_is_not_read_as_rows_of_mass():
+    p, q = (pl.Series(x).value_counts() for x in ([1, 1, 1, 2], [1, 2, 2, 2]))
+    with pytest.raises(ValueError, match="value_counts"):
+        jaxent.kl_divergence(p, q)
+    found = jaxent.kl_divergence(dict(p.iter_rows()), dict(q.iter_rows()))
+    assert_allclose(found, np.log(3) / 2, rtol=1e-6)
+
+
 DAYS = pd.to_datetime(["2021-03-01", "2019-01-01", "2021-03-01", "2020-06-01"])
 RANKED = ["high", "low", "high", "mid"], ["low", "mid", "high"]
 CATEGORIES = {

@@ -131,7 +131,9 @@ class Dense(FeatureMap):
         largest = jnp.abs(jax.lax.stop_gradient(row_sample(self.values))).max(0)
         exponent = jnp.ceil(jnp.log2(jnp.where(largest > 0, largest, 1)) - 1e-3)
         limit = jnp.finfo(dtype).maxexp // 2 - 8
-        scale = jnp.ldexp(jnp.ones_like(largest), -exponent.clip(-limit, limit).astype(int))
+        # Not `ldexp`, which JAX expands after tracing, when an x64 scope may have closed.
+        powers = jnp.asarray(2.0 ** np.arange(limit, -limit - 1, -1), largest.dtype)
+        scale = powers[exponent.clip(-limit, limit).astype(np.int32) + limit]
         return dataclasses.replace(self, scale=scale), scale
 
     def prepared(self, dtype: np.dtype, mask: Array | None, anchor: bool) -> tuple[Self, Offsets]:

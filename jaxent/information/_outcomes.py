@@ -8,9 +8,12 @@ import numpy as np
 
 from jaxent._arrays import Logits
 from jaxent.information._exact import Given, values_of
+from jaxent.inputs.frames import is_frame
 from jaxent.inputs.labels import Labels, columns_of, index_of
 from jaxent.inputs.limits import MAX_HOST_CELLS, check_size
 from jaxent.inputs.matching import Axis, same_rows, take, union
+
+_TALLIES = ("count", "proportion")
 
 
 def on_common_outcomes(
@@ -21,6 +24,9 @@ def on_common_outcomes(
     An outcome that one operand lacks has no mass there. Members of a batch are never made up.
     """
     labelled = [_labels(data, name) for name, data in operands.items()]
+    if any(labelled) and np.ndim(axis) == 0 and axis in (-1, None):
+        for name, labels in zip(operands, labelled, strict=True):
+            _refuse_tally(labels.get(-1), operands[name], name)
     if len(givens) == 1 or not any(labelled):
         return givens
     (p, q), (of_p, of_q) = operands, labelled
@@ -49,6 +55,15 @@ def _labels(data: Any, name: str) -> dict[int, Labels]:
     index, columns = index_of(data), columns_of(data, name)
     found = {-1: index} if columns is None else {-1: columns, -2: index}
     return {axis: labels for axis, labels in found.items() if labels is not None}
+
+
+def _refuse_tally(columns: Labels | None, data: Any, name: str) -> None:
+    """polars' `value_counts` holds the labels in a column, where they would be read as mass."""
+    if columns and len(columns) == 2 and is_frame(data) and columns.keys[1] in _TALLIES:
+        raise ValueError(
+            f"{name} has the columns {columns}, so it looks like the result of value_counts. Pass "
+            "a dict from each label to its count, such as dict(frame.iter_rows())."
+        )
 
 
 def _refuse_transposed(of_p: dict[int, Labels], of_q: dict[int, Labels], p: str, q: str) -> None:
