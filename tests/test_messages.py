@@ -1,5 +1,6 @@
 """What jaxent says of a fit is true: of margins, of diverging weights and of a user's dual."""
 
+import dataclasses
 import itertools
 
 import jax
@@ -91,6 +92,15 @@ def test_zero_shares_among_many_variables_blame_their_own_levels():
     problem = moment(categorical(people), targets.ravel())
     diverging = jaxent.diagnose(jaxent.solve(problem, throw=False), problem).diverging
     assert {problem.names[j] for j in diverging} == {"b=0", "e=0"}
+
+
+def test_a_zero_share_among_hundreds_of_levels_blames_its_own():
+    shares = np.r_[[1 / 399] * 399, 0, 0.2, 0.3, 0.5]
+    problem = moment(margins((400, 3), [0, 1]), shares)
+    certificate = np.r_[[1.0] * 399, 0.9, -1, -1, -1]  # mostly the margins' redundancy
+    solution = jaxent.solve(problem, throw=False)
+    solution = dataclasses.replace(solution, status=np.int32(1), certificate=10 * certificate)
+    assert jaxent.diagnose(solution, problem).diverging == (399,)
 
 
 DIE = np.c_[np.arange(1.0, 7), np.arange(6) % 2]

@@ -41,6 +41,9 @@ def fewest_diverging(
     # The weight of an inequality can only go the way in which it binds.
     movable = np.stack([equal | (hard & (signs > 0)), equal | (hard & (signs < 0))])
     chosen = ranked[movable[:, ranked].any(0)]
+    # A level that is ruled out goes first: redundant weights can outrank it in the certificate.
+    squares = np.asarray(_squares(problem, np.stack([level.ravel(), vanishing.ravel()], 1)))[chosen]
+    chosen = chosen[np.argsort((squares[:, 0] > 0) | (squares[:, 1] == 0), kind="stable")]
     chosen = chosen[: min(_MOST_FEATURES, _MOST_WORK // problem.features.work)]
     if not (len(chosen) and vanishing.any()):
         return None
@@ -67,6 +70,11 @@ def fewest_diverging(
     change = rises(direction / sizes).reshape(level.shape)
     holds = np.abs(change[level]).max() < -change[vanishing].max() / 2
     return chosen[direction != 0].tolist() if holds else None
+
+
+@jax.jit
+def _squares(problem: Problem, outcomes: Array) -> jax.Array:
+    return problem.features.moments_of_squares(outcomes.astype(problem.dtype))
 
 
 @jax.jit
@@ -127,10 +135,8 @@ class _Face:
         basis, lowered = vectors[values > self.rounding], self.lowered[:, used]
         # The unknowns are the positive and the negative parts of u. A tie goes to the weight that
         # falls, which belongs to the level that is ruled out.
-        costs, bounds = (
-            np.repeat([1.001, 1], used.sum()),
-            (0, np.where(movable[:, used], np.inf, 0).ravel()),
-        )
+        costs = np.repeat([1.001, 1], used.sum())
+        bounds = (0, np.where(movable[:, used], np.inf, 0).ravel())
         while len(basis) < used.sum() and lowered[self.active].size <= _MOST_TERMS:
             parts = ((basis, 0, 0), (lowered[self.active], -np.inf, -1))
             constraints = [(np.hstack([rows, -rows]), *ends) for rows, *ends in parts]
