@@ -16,7 +16,15 @@ import jaxent.plot
 from jaxent import classification_problem as classification
 from jaxent import conditional_problem as conditional
 from jaxent import moment_problem as moment
-from jaxent.features import categorical, concatenate, dense, from_functions, levels_of, margins
+from jaxent.features import (
+    categorical,
+    concatenate,
+    crossed,
+    dense,
+    from_functions,
+    levels_of,
+    margins,
+)
 
 N, K = 6, 3
 LABELLINGS = {
@@ -297,6 +305,40 @@ def test_margins_are_matched_to_the_labels_of_their_table():
     assert_allclose(lower(moment(both, by_coordinate)), [0.3, 0.7, 0.4, 0.6])
 
 
+TABLE = pd.DataFrame(
+    [[1, 2, 3], [4, 5, 6], [9, 8, 7]], pd.Index([1, 2, 3], name="a"), pd.Index([1, 2, 3], name="c")
+)
+
+
+@pytest.mark.parametrize(
+    "cells", [TABLE, TABLE[::-1], TABLE.T, TABLE.unstack(), jaxent.equal(TABLE[[3, 1, 2]])]
+)
+def test_a_two_way_margin_is_matched_cell_by_cell(cells):
+    joined = concatenate([margins((3, 3), [(0, 1)]), margins((3, 3), [1])])
+    found = lower(moment(joined, [cells, {3: 30, 1: 10, 2: 20}], prior=TABLE))
+    assert_allclose(found, [*TABLE.to_numpy().ravel(), 10, 20, 30])
+
+
+def raking():
+    return moment(margins((3, 3), [0, 1]), [0.2, 0.3, 0.5] * 2, prior=TABLE)
+
+
+def test_later_inputs_use_the_labels_of_the_table():
+    weights, new = np.arange(6) / 9, pd.DataFrame({"c": [2, 3], "a": [1, 3]})
+    probs = np.asarray(jaxent.probs(weights, raking()))
+    assert_allclose(jaxent.predict(weights, raking(), new, prior=[2, 7]), probs[[1, 8]])
+    assert_allclose(
+        jaxent.reweighted_mean(weights, raking(), TABLE.stack())[0], probs @ TABLE.stack()
+    )
+
+
+def with_choosers(order):
+    trips = pd.DataFrame({"cost": range(4)}, pd.MultiIndex.from_product([[7, 9], ["car", "bus"]]))
+    return concatenate(
+        [dense(trips, n_outcomes=2), crossed(pd.DataFrame({"pay": [1, 2]}, order), 2)]
+    )
+
+
 def test_a_fraction_is_one_label_at_any_precision():
     p = pd.Series([1, 3], [0.1, 0.2])
     assert jaxent.kl_divergence(p, p.set_axis(p.index.astype(np.float32)).iloc[::-1]) == 0
@@ -348,6 +390,20 @@ REFUSED = {
     ),
     "counts.*in order through a table": lambda: moment(
         margins((2, 2), [0]), counts=pd.DataFrame([[1, 1], [1, 0], [0, 1], [0, 0]]).value_counts()
+    ),
+    r"maps\[1\].*the sets of maps\[0\]": lambda: with_choosers([9, 7]),
+    "index of observed": lambda: conditional(with_choosers([7, 9]), pd.Series([1, 0, 0, 1])),
+    r"features 0 to 2.*\('c', 1\)": lambda: moment(
+        margins((3, 3), [0, 1]), [TABLE.sum(), TABLE.T.sum()], prior=TABLE
+    ),
+    "axes of counts": lambda: moment(margins((3, 3), [0]), counts=TABLE.T, prior=TABLE),
+    "values has an index": lambda: jaxent.reweighted_mean([0] * 6, raking(), TABLE.unstack()),
+    "prior.*the fitted table": lambda: jaxent.predict(
+        [0] * 6, raking(), margins((3, 3), [0, 1]), prior=TABLE[::-1]
+    ),
+    r"new\[0, 1\] is not a label": lambda: jaxent.predict([0] * 6, raking(), [[1, 0]], prior=1),
+    r"table of shape \(2, 3, 3\)": lambda: moment(
+        margins((2, 3, 3), [0]), counts=pd.concat({"x": TABLE, "y": TABLE}).swaplevel().sort_index()
     ),
     r"prior has shape \(3, 2\)": lambda: moment(margins((2, 3), [0]), prior=np.ones((3, 2))),
 }

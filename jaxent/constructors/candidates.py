@@ -7,6 +7,7 @@ from jaxent._arrays import Array
 from jaxent.constructors.assembly import Data
 from jaxent.constructors.priors import read_prior
 from jaxent.features.base import FeatureMap
+from jaxent.features.combined import named_indexes
 from jaxent.inputs.arrays import numbers
 from jaxent.inputs.checks import check_shape, require
 from jaxent.inputs.labels import columns_of, index_of
@@ -27,10 +28,7 @@ class Candidates:
                 "For a long table, with a row for each candidate, give the id of each row's set "
                 "as groups=."
             )
-        self.shape, labels = features.rows, features.row_labels
-        self.indexes = {name: labels}
-        if labels is not None and len(labels) > self.shape[0]:
-            self.indexes[f"the sets of {name}"] = labels.of_long_table(self.shape)[0]
+        self.shape, self.indexes = features.rows, named_indexes(features, name)
         self._outcomes = Axis("the outcomes", features.outcome_labels)
 
     def read(self, given: Data) -> Data:

@@ -58,7 +58,8 @@ class ChoiceSets:
         groups, (count,) = _as_ids(groups), features.rows
         if shape_of(groups) != (count,):
             raise ValueError(
-                f"groups has shape {shape_of(groups)}, but needs an id for each of {count} rows."
+                f"groups has shape {shape_of(groups)}, but needs an id for each of {count} rows. "
+                "Give several columns of ids as a frame."
             )
         self.sets, self.ids = encode_column(groups, "groups")
         sizes = np.bincount(self.sets)

@@ -47,7 +47,8 @@ def moment_problem(
     outcomes = Outcomes(features)
     prior = read_prior(prior, outcomes.prior)
     counts = None if counts is None else outcomes.counts(counts)[None]
-    goals = arranged_goals(FeatureOrder(features, outcomes.sides), targets, l1, l2)
+    features = outcomes.features
+    goals = arranged_goals(FeatureOrder(features), targets, l1, l2)
     dtype = precision(features, goals.targets, prior)
     data = Data(counts, prior=prior, labels=outcomes.labels)
     features, offsets = features.prepared(dtype, None, True)

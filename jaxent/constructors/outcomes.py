@@ -1,7 +1,7 @@
 """Inputs with an entry for each outcome of a moment problem."""
 
 import collections
-import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from jaxent._arrays import Array
 from jaxent.features.base import FeatureMap
 from jaxent.inputs.arrays import numbers
 from jaxent.inputs.checks import check_shape, masses
-from jaxent.inputs.labels import Labels, columns_of, index_of
+from jaxent.inputs.labels import Labels, cells_of, columns_of, index_of
 from jaxent.inputs.matching import Axis, take
 
 
@@ -19,7 +19,7 @@ class Outcomes:
 
     Attributes:
         labels: Those of the rows, from the features or else from the first input that has any.
-        sides: Those along each axis of the table that the features know of, if an input has any.
+        features: The map, with the labels of its table if an input has given them.
     """
 
     def __init__(self, features: FeatureMap, name: str = "features") -> None:
@@ -29,9 +29,11 @@ class Outcomes:
                 "For several contexts use conditional_problem."
             )
         self.features, self.labels = features, features.row_labels
-        self.sides: list[Labels] | None = None
         self._rows = Axis(f"the rows of {name}", self.labels, of_rows=True)
         self._axes: dict[tuple, Axis] = collections.defaultdict(lambda: Axis("the table"))
+        self._names: dict[str, list] = {}
+        if sides := features.table_sides:
+            self._agree("side", sides, "the fitted table")
 
     def counts(self, data: Any) -> Array:
         values = masses(data, "counts")
@@ -46,29 +48,27 @@ class Outcomes:
         if axes[1] is None or 1 in values.shape:
             axes = [axes[axes[1] is not None and values.shape[-1] != 1]]
         labels = axes[0] if len(axes) == 1 else self._cells(*axes)
-        places = self._rows.places(labels, name, absent=absent, spare=spare)
-        if places is not None:
-            return take(values.ravel(), places)
-        if self.features.row_labels is None or labels is None:
+        rows = self.features.row_labels
+        # The cells of a table can be matched only to rows that are labelled as cells.
+        if len(axes) == 1 or (rows and labels and len(rows.axis_names) == len(labels.axis_names)):
+            places = self._rows.places(labels, name, absent=absent, spare=spare)
+            if places is not None:
+                return take(values.ravel(), places)
+        if rows is None or len(rows.axis_names) == 1:
             self._note_sides(axes, name)
         self.labels = self.labels or labels
-        rows, table = self.features.rows, self.features.table_shape
+        flat, table = self.features.rows, self.features.table_shape
         # Neighbouring axes may be merged, as in the rows of a crosstab.
         merged = table is None or {1, *np.cumprod(table)}.issuperset(np.cumprod(values.shape))
-        if values.size != rows[0] or not merged:
-            check_shape(values, name, rows, table or rows)
+        if values.size != flat[0] or not merged:
+            check_shape(values, name, flat, table or flat)
         return values.ravel()
 
-    def _cells(self, index: Labels | None, columns: Labels | None) -> Labels | None:
-        """A label for each cell of a table, if the features' rows have labels of that form."""
-        rows = self.features.row_labels
-        if not (rows and index and columns):
+    @staticmethod
+    def _cells(index: Labels | None, columns: Labels | None) -> Labels | None:
+        if not (index and columns) or (index.is_default and columns.is_default):
             return None
-        if len(names := index.axis_names + columns.axis_names) != len(rows.axis_names):
-            return None
-        sides = ([x if isinstance(x, tuple) else (x,) for x in s.values] for s in (index, columns))
-        cells = [row + column for row, column in itertools.product(*sides)]
-        return Labels(rows.values.from_tuples(cells, names=names))
+        return cells_of([index, columns])
 
     def _note_sides(self, axes: list[Labels | None], name: str) -> None:
         """A table goes by position, stacked or not, so it must be in order and like others."""
@@ -77,14 +77,23 @@ class Outcomes:
             return
         sides = [side for labels in axes if labels for side in labels.sides() or [labels]]
         fits = tuple(map(len, sides)) == shape
-        stacked = len(axes) == 1 and shape is not None and len(first.axis_names) == len(shape)
-        if stacked and not (fits and all(x.is_ascending or not x.is_numeric for x in sides)):
+        in_order = len(axes) > 1 or all(x.is_ascending or not x.is_numeric for x in sides)
+        levels = sum(len(labels.axis_names) for labels in axes if labels)
+        if shape and len(axes) < levels == len(shape) and not (fits and in_order):
             raise ValueError(
                 f"The index of {name}, {first}, does not run in order through a table of shape "
-                f"{shape}. To match it by label, .unstack() it, filling any gaps. To go by "
-                "position, pass .to_numpy()."
+                f"{shape}. To match it by label, sort it and fill any gaps. To go by position, "
+                "pass .to_numpy()."
             )
-        for key, each in (("axis", axes), ("side", sides)):
-            for axis, labels in enumerate(each):
-                self._axes[key, len(each), axis].places(labels, name)
-        self.sides = self.sides or (sides if fits else None)
+        self._agree("axis", axes, name)
+        self._agree("side", sides, name)
+        if fits and not self.features.table_sides:
+            self.features = self.features.with_sides(tuple(sides))
+
+    def _agree(self, kind: str, axes: Sequence[Labels | None], name: str) -> None:
+        for place, labels in enumerate(axes):
+            self._axes[kind, len(axes), place].places(labels, name)
+        names = [labels and labels.axis_names for labels in axes]
+        known = self._names.setdefault(kind, names)
+        if names != known and sorted(map(str, names)) == sorted(map(str, known)):
+            raise ValueError(f"The axes of {name}, {names}, must be in the order {known}.")

@@ -47,6 +47,22 @@ class FeatureMap:
         return None
 
     @property
+    def table_sides(self) -> tuple[Labels, ...] | None:
+        """The labels along each axis of that table, once an input has given them."""
+        return None
+
+    def with_sides(self, sides: tuple[Labels, ...] | None) -> Self:
+        return self
+
+    @property
+    def indexes(self) -> list[Labels]:
+        """All the labels of rows: those of a long table may name its sets too."""
+        if (labels := self.row_labels) is None:
+            return []
+        sets = labels.of_long_table(self.rows)[0] if len(labels) > self.rows[0] else None
+        return [labels] if sets is None else [labels, sets]
+
+    @property
     def size(self) -> int:
         """The number of features."""
         raise NotImplementedError

@@ -9,7 +9,7 @@ import numpy as np
 from jaxent._arrays import namespace
 from jaxent.features.base import FeatureMap
 from jaxent.features.categorical import Categorical, Levels, categorical
-from jaxent.features.combined import Concatenation, as_map, cross
+from jaxent.features.combined import Concatenation, as_map, cross, require_same_rows
 from jaxent.features.crossed import Crossed
 from jaxent.features.dense import Dense, dense_view
 from jaxent.features.functions import Evaluated, from_functions
@@ -17,11 +17,11 @@ from jaxent.features.margins import Margins
 from jaxent.features.selection import Columns, Rows
 from jaxent.features.sparse import Sparse, sparse
 from jaxent.inputs import frames
-from jaxent.inputs.arrays import is_sparse, numbers
+from jaxent.inputs.arrays import is_sparse
 from jaxent.inputs.categories import look_up
-from jaxent.inputs.checks import is_code, require
+from jaxent.inputs.checks import require
 from jaxent.inputs.labels import Labels, columns_of, index_of
-from jaxent.inputs.matching import Axis, same_rows
+from jaxent.inputs.matching import Axis
 
 _TRAINING = "the training features"
 
@@ -97,7 +97,7 @@ def _require_outcomes(fitted: FeatureMap, new: FeatureMap) -> None:
     if wanted is not None and lists_them and not (found and found.same_as(wanted)):
         raise ValueError(
             f"Each set of new must list the candidates {wanted} in that order, as the training "
-            "data did. Sort its index so, or give the id of each row's set as groups=."
+            "data did. Sort its index so."
         )
 
 
@@ -147,21 +147,25 @@ def _recoded(fitted: Categorical, new: Categorical) -> Categorical:
 
 @coded.register
 def _(fitted: Margins, new: Any, grouped: bool) -> FeatureMap:
-    """Raw data holds the coordinates of a cell in each row."""
-    if isinstance(new, FeatureMap):
-        if isinstance(new, Margins) and new.shape != fitted.shape:
+    """Raw data holds a cell in each row: its labels in the table, or else its coordinates."""
+    if isinstance(new, Margins):
+        if new.shape != fitted.shape:
             raise ValueError(f"new is a table of shape {new.shape}, not {fitted.shape}.")
+        new = new.with_sides(fitted.sides)
+    if isinstance(new, FeatureMap):
         return _by_name(fitted, new)
-    cells = numbers(new, "new")
-    if cells.shape[1:] != (len(fitted.shape),):
+    sides = fitted.sides or ()
+    names = [side.axis_names[0] for side in sides]
+    new = _picked(new, Labels(names) if names and None not in names else None)
+    if np.shape(new)[1:] != (len(fitted.shape),):
         raise ValueError(
-            f"new has shape {cells.shape}, but must hold a row of {len(fitted.shape)} coordinates "
-            "for each cell."
+            f"new has shape {np.shape(new)}, but must hold a row of {len(fitted.shape)} "
+            "coordinates for each cell."
         )
+    found = categorical(new, levels=[side.keys for side in sides] or fitted.shape)
+    cells = (found.codes - np.cumsum([0, *fitted.shape[:-1]])).astype(float)
+    cells = require(found.values == 1, cells, "new", "is not a label of the table's axis.")
     xp = namespace(cells)
-    ok = xp.stack([is_code(cells[:, axis], n) for axis, n in enumerate(fitted.shape)], 1)
-    cells = require(ok, cells, "new", f"= {{}} lies outside a table of shape {fitted.shape}.")
-    cells = cells.astype(float)
     codes = [
         cells[:, list(axes)] @ np.cumprod([1, *(fitted.shape[a] for a in axes[:0:-1])])[::-1]
         for axes in fitted.axes
@@ -201,7 +205,7 @@ def _(fitted: Concatenation, new: Any, grouped: bool) -> FeatureMap:
             f"The parts of new have rows of the shapes {[part.rows for part in parts]}. Build a "
             "map for each, and join them with features.concatenate."
         )
-    same_rows({f"part {i} of new": part.row_labels for i, part in enumerate(parts)})
+    require_same_rows(parts, "the parts of new")
     return Concatenation(parts)
 
 

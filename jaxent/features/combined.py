@@ -76,6 +76,17 @@ class Concatenation(FeatureMap):
         return next(filter(None, (part.table_shape for part in self.parts)), None)
 
     @property
+    def table_sides(self) -> tuple[Labels, ...] | None:
+        return next(filter(None, (part.table_sides for part in self.parts)), None)
+
+    def with_sides(self, sides: tuple[Labels, ...] | None) -> Self:
+        return type(self)(tuple(part.with_sides(sides) for part in self.parts))
+
+    @property
+    def indexes(self) -> list[Labels]:
+        return [labels for part in self.parts for labels in part.indexes]
+
+    @property
     def size(self) -> int:
         return sum(part.size for part in self.parts)
 
@@ -106,12 +117,24 @@ class Concatenation(FeatureMap):
         return type(self)(parts), jnp.concatenate(scales)
 
 
+def named_indexes(features: FeatureMap, name: str) -> dict[str, Labels | None]:
+    """For `same_rows`."""
+    found = features.indexes
+    longest = max(map(len, found), default=0)
+    return {name if len(x) == longest else f"the sets of {name}": x for x in found}
+
+
+def require_same_rows(parts: Sequence[FeatureMap], name: str) -> None:
+    each = (named_indexes(part, f"{name}[{i}]") for i, part in enumerate(parts))
+    same_rows({part: labels for indexes in each for part, labels in indexes.items()})
+
+
 def concatenate(maps: Sequence[Any]) -> Concatenation:
     """Join maps or arrays that describe the same outcomes. Their weights form one flat vector."""
     parts = tuple(map(_own_map, maps))
     if len({part.rows for part in parts}) != 1:
         raise ValueError(f"maps must share one shape of rows, but have {[p.rows for p in parts]}.")
-    same_rows({f"maps[{i}]": part.row_labels for i, part in enumerate(parts)})
+    require_same_rows(parts, "maps")
     tables = {part.table_shape for part in parts} - {None}
     if len(tables) > 1:
         raise ValueError(f"maps must be margins of one table, but have the shapes {tables}.")

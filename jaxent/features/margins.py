@@ -1,5 +1,6 @@
 """Indicators of the margins of a table, with no one-hot matrix."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ import numpy as np
 
 from jaxent._arrays import Array, pytree, static
 from jaxent.features.base import Entrywise, FeatureMap
-from jaxent.inputs.keys import keys
+from jaxent.inputs.keys import key, with_axis_names
 from jaxent.inputs.labels import Labels
 from jaxent.inputs.limits import check_size
 
@@ -23,6 +24,7 @@ class Margins(FeatureMap):
     unit: Array
     shape: tuple[int, ...] = static()
     axes: tuple[tuple[int, ...], ...] = static()
+    sides: tuple[Labels, ...] | None = static(default=None)
 
     @property
     def names(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -34,12 +36,22 @@ class Margins(FeatureMap):
 
     @property
     def feature_labels(self) -> list[Labels]:
-        return self.labelled([Labels(range(length)) for length in self.shape])
+        """A name, or the cell of a margin, with the names of its axes or without."""
+        sides = self.sides or [Labels(range(length)) for length in self.shape]
+        cells = [
+            ([sides[axis].axis_names[0] for axis in axes], cell)
+            for axes in self.axes
+            for cell in itertools.product(*(sides[axis].keys for axis in axes))
+        ]
+        qualified = [with_axis_names(*cell) for cell in cells]
+        return [Labels(self.names), Labels(qualified), Labels([key(cell) for _, cell in cells])]
 
-    def labelled(self, sides: list[Labels]) -> list[Labels]:
-        """A name, or the cell of a margin, for a table with these labels along its axes."""
-        cells = (itertools.product(*(sides[axis].keys for axis in axes)) for axes in self.axes)
-        return [Labels(self.names), Labels(keys(tuple(itertools.chain(*cells))))]
+    @property
+    def table_sides(self) -> tuple[Labels, ...] | None:
+        return self.sides
+
+    def with_sides(self, sides: tuple[Labels, ...] | None) -> Self:
+        return dataclasses.replace(self, sides=sides)
 
     @property
     def table_shape(self) -> tuple[int, ...]:
@@ -74,7 +86,7 @@ class Margins(FeatureMap):
         return (total * jnp.asarray(self.unit, weights.dtype)).reshape(-1, *trailing)
 
     def entrywise(self, function: Entrywise) -> Self:
-        return type(self)(function(jnp.asarray(self.unit, jnp.float32)), self.shape, self.axes)
+        return dataclasses.replace(self, unit=function(jnp.asarray(self.unit, jnp.float32)))
 
 
 def margins(shape: Sequence[int], axes: Sequence[int | Sequence[int]]) -> Margins:

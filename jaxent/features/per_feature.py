@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxent.features.base import FeatureMap, default_names
 from jaxent.features.crossed import Crossed
-from jaxent.features.margins import Margins
 from jaxent.inputs import frames
 from jaxent.inputs.arrays import numbers
-from jaxent.inputs.labels import Labels, columns_of, index_of
+from jaxent.inputs.keys import with_axis_names
+from jaxent.inputs.labels import Labels, cells_of, columns_of, index_of
 from jaxent.inputs.matching import Axis
 
 
@@ -23,14 +23,11 @@ def is_labelled(data: Any) -> bool:
 class FeatureOrder:
     """Arranges the inputs of one call, so that it can also see if they disagree with each other."""
 
-    def __init__(self, features: FeatureMap, sides: list[Labels] | None = None) -> None:
-        """`sides` are the labels along each axis of the table that margins are taken of."""
-        self.features, self._sides = features, sides
+    def __init__(self, features: FeatureMap) -> None:
+        self.features = features
 
     @functools.cached_property
     def _flat(self) -> Axis:
-        if self._sides and isinstance(self.features, Margins):
-            return Axis("the margins of the table", *self.features.labelled(self._sides))
         return Axis("the features", *self.features.feature_labels)
 
     def _as_shown(self, labels: Labels | None) -> Axis | None:
@@ -74,7 +71,7 @@ class FeatureOrder:
             return data
         labels = index_of(data)
         axis = self._inputs if by_input else self._axis(labels, part)
-        places = axis.places(_qualified(labels, self._flat) if part else labels, name)
+        places = axis.places(labels if by_input else _qualified(labels, self._flat), name)
         if isinstance(data, Mapping) or getattr(data, "dtype", None) == np.dtype(object):
             items = list(data.values() if isinstance(data, Mapping) else data)  # maybe constraints
             return items if places is None else [items[place] for place in places]
@@ -94,10 +91,13 @@ class FeatureOrder:
             rows, classes = self._table
             rows = self._inputs if by_input and len(table) == self.features.inputs.size else rows
             return classes.arrange(rows.arrange(table, index, name, 0), columns, name)
-        if table.shape not in ((1, table.size), (table.size, 1)):
-            return table  # for the check of its shape
-        labels = columns if len(table) == 1 else index  # one row is how polars gives means
-        return self._axis(labels, part).arrange(table.ravel(), labels, name)
+        if table.shape in ((1, table.size), (table.size, 1)):
+            labels = columns if len(table) == 1 else index  # one row is how polars gives means
+        elif index and not (index.is_default and columns.is_default) and self._flat.spellings:
+            labels = cells_of([index, columns])
+        else:
+            return table  # unlabelled, or left to the check of its shape
+        return self._axis(labels, part).arrange(table.ravel(), _qualified(labels, self._flat), name)
 
 
 def _flattened(data: Mapping) -> Mapping:
@@ -112,9 +112,10 @@ def _flattened(data: Mapping) -> Mapping:
 
 
 def _qualified(labels: Labels | None, features: Axis) -> Labels | None:
-    """The index of `value_counts` is named after its column, which tells like levels apart."""
-    if labels is None or len(labels.axis_names) > 1 or labels.axis_names == [None]:
+    """An index is often named after its variables, which tells like levels apart."""
+    if labels is None or None in (names := labels.axis_names):
         return labels
-    pairs = tuple((labels.axis_names[0], level) for level in labels.keys)
-    known = any(not set(pairs).isdisjoint(each.keys) for each in features.spellings)
-    return Labels(pairs) if known else labels
+    cells = labels.keys if len(names) > 1 else zip(labels.keys)
+    qualified = [with_axis_names(names, cell) for cell in cells]
+    known = any({*qualified} <= {*each.keys} for each in features.spellings)
+    return Labels(qualified) if known else labels

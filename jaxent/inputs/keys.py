@@ -46,6 +46,11 @@ def keys(labels: Any) -> Sequence[Any]:
     return tuple(map(key, np.asarray(labels) if dtype in (np.float32, np.float16) else labels))
 
 
+def with_axis_names(names: Sequence[Any], cell: tuple) -> Any:
+    """A key for a cell of a table that is the same in whatever order the axes come."""
+    return key(tuple(sorted(zip(names, cell, strict=True), key=lambda pair: str(pair[0]))))
+
+
 def kind(label: Any) -> str:
     """Labels of different kinds are never equal. 1, 1.0 and True are of one kind."""
     if isinstance(label, str):

@@ -68,10 +68,10 @@ class Labels:
     @property
     def checksum(self) -> np.float32:
         """A number that is never zero, and almost surely differs for other labels."""
-        total, count = 0, len(self.axis_names)
-        for level in (
-            map(self.values.get_level_values, range(count)) if count > 1 else [self.values]
-        ):
+        total, names = 0, self.axis_names
+        # Levels go in the order of their names, so that a transposed table differs.
+        for i in sorted(range(len(names)), key=lambda i: str(names[i])):
+            level = self.values.get_level_values(i) if len(names) > 1 else self.values
             values = np.asarray(level)
             if values.dtype.kind in "iuM":
                 data = values.astype("M8[ns]" if values.dtype.kind == "M" else np.int64).tobytes()
@@ -155,6 +155,19 @@ class Labels:
     def __repr__(self) -> str:
         shown = ", ".join(map(repr, keys(self.values[:4])))
         return f"[{shown}{', …' * (len(self) > 4)}]"
+
+
+def cells_of(axes: Sequence[Labels]) -> Labels:
+    """A label for each cell of a pandas frame, by rows."""
+    import pandas as pd  # whoever gave an index has it
+
+    places = np.indices([len(axis) for axis in axes]).reshape(len(axes), -1)
+    levels = [
+        index.get_level_values(level).take(at)
+        for index, at in zip((axis.values for axis in axes), places, strict=True)
+        for level in range(index.nlevels)
+    ]
+    return Labels(pd.MultiIndex.from_arrays(levels))
 
 
 def repeated(label: Any, name: str) -> ValueError:

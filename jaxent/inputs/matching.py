@@ -150,7 +150,7 @@ class Axis:
 
     def _mismatch(self, given: Labels, name: str, lacking: Any, unknown: Any) -> ValueError:
         closest = max(self.spellings, key=lambda labels: len({*labels.keys} & {*given.keys}))
-        every = dict.fromkeys(label for labels in self.spellings for label in labels.keys)
+        every = dict.fromkeys(label for labels in self.spellings[::-1] for label in labels.keys)
         if every.keys().isdisjoint(given.keys):
             refuse_incomparable(given.keys, every, (name, self.name))
         faults = [
