@@ -15,6 +15,8 @@ class Line:
         slope: d·∇Ψ.
         rounding: The rounding error of `slope`.
         clear_slope: What is left of it after that and the rounding of the targets.
+        data_slope: `slope` again, summed from the observations' s, whose rounding errors average
+            out where those of nearly equal moments do not. Zero without data.
         softness: Σ v·d².
         curvature: E[s²] + `softness`.
         length_squared: Σ Var f·d², which is what E[s²] would be for uncorrelated features.
@@ -31,6 +33,7 @@ class Line:
     slope: Array
     rounding: Array
     clear_slope: Array
+    data_slope: Array
     softness: Array
     curvature: Array
     length_squared: Array
@@ -48,6 +51,9 @@ class Line:
         softness, damped = dot(problem.constraints.variance * d, d), dot(ridge * d, d)
         curvature = squares.sum() + softness
         slope, rounding = dot(d, gap), dot(jnp.abs(d), point.noise)
+        data_slope: Array = 0
+        if problem.joint is not None:
+            data_slope = jnp.sum(problem.joint * change) + dot(d, point.gap - point.shortfall)
         return cls(
             problem.shares,
             point.log_probs,
@@ -56,6 +62,7 @@ class Line:
             slope,
             rounding,
             clear_slope=slope - 2 * rounding - dot(jnp.abs(d), problem.offset_rounding),
+            data_slope=data_slope,
             softness=softness,
             curvature=curvature,
             length_squared=dot(point.variance * d, d),
@@ -76,7 +83,10 @@ class Line:
         Those differ by more than rounding, where redundant ones do not.
         """
         distinct = self.curvature > (100 * self.eps) ** 2 * self.length_squared
-        return (self.damping > 0.5) & distinct & (self.clear_slope > 3e-3 * self.curvature**0.5)
+        # The moments can round away a miss that moves the probabilities in their second digit.
+        spread = self.curvature**0.5
+        gains = (self.clear_slope > 3e-3 * spread) | (jnp.abs(self.data_slope) > 1e-2 * spread)
+        return (self.damping > 0.5) & distinct & gains
 
     @property
     def fading(self) -> jax.Array:
