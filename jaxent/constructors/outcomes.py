@@ -44,9 +44,11 @@ class Outcomes:
         return self._arranged(data, numbers(data, "prior"), "prior", False, True)
 
     def _arranged(self, data: Any, values: Array, name: str, absent: bool, spare: Any) -> Array:
-        axes = [index_of(data), columns_of(data, name)]
-        if axes[1] is None or 1 in values.shape:
-            axes = [axes[axes[1] is not None and values.shape[-1] != 1]]
+        index, columns = index_of(data), columns_of(data, name)
+        if columns is None or values.shape[-1] == 1:
+            axes = [index]
+        else:
+            axes = [columns] if 1 in values.shape else [index, columns]
         labels = axes[0] if len(axes) == 1 else self._cells(*axes)
         rows = self.features.row_labels
         # The cells of a table can be matched only to rows that are labelled as cells.

@@ -83,9 +83,9 @@ def _(fitted: Dense | Sparse, new: Any, grouped: bool) -> FeatureMap:
     if is_sparse(new):
         return _by_name(fitted, sparse(new, n_outcomes=n_outcomes))
     new = _picked(new, *fitted.feature_labels[::-1])
-    table = dense_view(new)
-    if n_outcomes and len(table.rows) == 1:
-        table = dense_view(new, n_outcomes)
+    cut = n_outcomes is not None and (frames.is_frame(new) or np.ndim(new) < 3)
+    table = dense_view(new, n_outcomes if cut else None)
+    if cut:
         _require_outcomes(fitted, table)
     return _by_name(fitted, table)
 

@@ -63,8 +63,7 @@ class Concatenation(FeatureMap):
 
     @property
     def row_labels(self) -> Labels | None:  # type: ignore[override]
-        """Those of the contexts, if one part has them and another those of a long table."""
-        return min(filter(None, (part.row_labels for part in self.parts)), key=len, default=None)
+        return next(filter(None, (part.row_labels for part in self.parts)), None)
 
     @property
     def outcome_labels(self) -> Labels | None:
