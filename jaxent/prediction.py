@@ -81,7 +81,9 @@ def predict(
 
 def _prior_of_candidates(problem: Problem, features: FeatureMap) -> Logits | None:
     shared = problem.layout.shared_log_prior
-    if shared is not None and features.rows[1:] == shared.shape:
+    fitted, new = problem.features.outcome_labels, features.outcome_labels
+    same_outcomes = fitted is None or new is None or fitted.same_as(new)
+    if shared is not None and features.rows[1:] == shared.shape and same_outcomes:
         return Logits(shared)
     if problem.layout.has_prior:
         raise ValueError(_NO_PRIOR.format("candidates"))

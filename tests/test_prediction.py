@@ -143,6 +143,16 @@ def test_feature_functions_are_called_on_new_contexts():
     assert_close(predict([2.0, 1.0], problem, ["seeing"]), softmax([[1, 2]], 1))
 
 
+def test_a_shared_prior_is_not_reused_for_other_outcomes():
+    def tags(outcomes):
+        return features.from_functions([lambda _, tag: tag == "N"], ["dog"], outcomes)
+
+    problem = conditional(tags("NV"), prior={"V": 3, "N": 1})
+    assert_close(predict([0], problem, tags("NV")), [[0.25, 0.75]])
+    with pytest.raises(ValueError, match="new candidates.*prior="):
+        predict([0], problem, tags("VN"))
+
+
 def test_new_candidates_may_differ_in_number_and_availability():
     problem = conditional(rng.normal(size=(5, 3, 2)), [0, 1, 2, 0, 1], mask=np.ones((5, 3)))
     new, mask, weights = rng.normal(size=(2, 4, 2)), np.eye(2, 4) == 0, np.array([1.0, -2.0])
