@@ -52,6 +52,7 @@ nav:
       - Information measures: measures.md
       - Stating a problem: problems.md
       - Data and labels: data.md
+      - Your own family: families.md
       - Choosing a solver: solvers.md
       - Sweeps and derivatives: sweeps.md
       - From a laptop to a cluster: devices.md

@@ -3,7 +3,13 @@
 from jaxent import datasets, features
 from jaxent._arrays import Logits
 from jaxent.constraints import Constraints, at_least, at_most, between, equal
-from jaxent.constructors import classification_problem, conditional_problem, moment_problem
+from jaxent.constructors import (
+    classification_problem,
+    conditional_problem,
+    family_problem,
+    moment_problem,
+)
+from jaxent.diagnosis import Diagnosis, diagnose
 from jaxent.duality import (
     context_shares,
     dual,
@@ -17,7 +23,6 @@ from jaxent.duality import (
     primal,
     probs,
 )
-from jaxent.fitting.diagnosis import Diagnosis, diagnose
 from jaxent.fitting.solution import Solution
 from jaxent.fitting.solve import BoundaryWarning, SolveError, solve
 from jaxent.inference import (
@@ -94,6 +99,7 @@ __all__ = [
     "equal",
     "estimate_entropy",
     "estimate_mutual_information",
+    "family_problem",
     "features",
     "fit_statistics",
     "information_gain",

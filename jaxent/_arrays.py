@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -53,9 +54,38 @@ def dot(a: Array, b: Array) -> jax.Array:
 
 def cast_floats(tree: T, dtype: Any) -> T:
     def cast(leaf: Array) -> Array:
-        return leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+        is_float = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+        return jnp.asarray(leaf).astype(dtype) if is_float else leaf
 
     return jax.tree.map(cast, tree)
+
+
+def either(condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    """`lax.cond` that traces and compiles only one branch if the condition is known."""
+    if isinstance(condition, bool | np.bool_):
+        return if_true() if condition else if_false()
+    return jax.lax.cond(condition, if_true, if_false)
+
+
+def totals(*vectors: Array, largest: Array = None) -> tuple[jax.Array, ...]:
+    """The sum of each vector, and then the maximum of `largest`, all in one kernel.
+
+    Compilation takes time for each kernel, and XLA spends up to three on a lone reduction.
+    """
+    operands = jnp.broadcast_arrays(*vectors, *() if largest is None else (largest,))
+    dtype = jnp.result_type(*operands)
+    starts = [np.array(0 if i < len(vectors) else -np.inf, dtype) for i in range(len(operands))]
+
+    def combine(these: list, those: list) -> list:
+        pairs = enumerate(zip(these, those, strict=True))
+        return [a + b if i < len(vectors) else jnp.maximum(a, b) for i, (a, b) in pairs]
+
+    return tuple(jax.lax.reduce([x.astype(dtype) for x in operands], starts, combine, (0,)))
+
+
+def diagonal(matrix: Array) -> jax.Array:
+    """As a slice, which XLA fuses where it cannot fuse the gather of `jnp.diagonal`."""
+    return jax.lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
 
 
 def row_sums(table: Array) -> jax.Array:
@@ -70,7 +100,7 @@ def unfused(sums: Array) -> jax.Array:
 
     On a CPU, jaxlib 0.10.2 miscompiles a batched float32 `x - (p * x).sum(...)` that it fuses.
     """
-    return jnp.where(jnp.isnan(sums), jnp.nan, sums)
+    return sums if sums.dtype == np.float64 else jnp.where(jnp.isnan(sums), jnp.nan, sums)
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:

@@ -4,6 +4,7 @@ XLA gathers a sharded array to slice it. So the rows are first reshaped into one
 device, and every slice is taken within the groups.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxent._arrays import Array
 from jaxent.inputs.meshes import count_devices
@@ -42,45 +44,54 @@ def row_sample(values: Array, size: int = 512, like: Array = None) -> Array:
     return strided(values, (len(values) // size) | 1, groups)
 
 
-def sum_over_groups(summand: Callable[..., Any], *arrays: Any) -> Any:
-    """Add up what `summand` makes of each device's rows."""
+def _added(parts: Any) -> Any:
+    return jax.tree.map(lambda part: part.sum(0), parts)
+
+
+def sum_over_groups(summand: Callable[..., Any], *arrays: Any, total: Callable = _added) -> Any:
+    """Add up what `summand` makes of each device's rows. `total` adds along a first axis."""
     groups = count_groups(len(arrays[0]), arrays)
     if groups == 1:
         return summand(*arrays)
-    sums = jax.vmap(summand)(*jax.tree.map(lambda array: grouped(array, groups), arrays))
-    return jax.tree.map(lambda part: part.sum(0), sums)
+    return total(jax.vmap(summand)(*jax.tree.map(lambda array: grouped(array, groups), arrays)))
 
 
-def sum_over_blocks(summand: Callable[..., Any], *arrays: Any) -> Any:
-    """Add up `summand(fresh, *blocks)` over blocks of rows, sized by the first array.
+def count_blocks(rows: Array) -> int:
+    elements = _CACHED if jax.default_backend() == "cpu" else 2**26
+    return -(-len(rows) // max(1, elements // rows.shape[1]))
+
+
+def sum_over_blocks(
+    summand: Callable[..., Any], *arrays: Any, total: Callable = _added, stride: Array = 1
+) -> Any:
+    """Add up `summand(fresh, *blocks)` over every `stride`th block of the arrays' rows.
 
     The last block overlaps the one before; `fresh` is false for the rows that it repeats.
     """
 
     def local(*arrays: Any) -> Any:
-        count, width = arrays[0].shape
-        elements = _CACHED if jax.default_backend() == "cpu" else 2**26
-        blocks = -(-count // max(1, elements // width))
+        count, blocks = len(arrays[0]), count_blocks(arrays[0])
         size = -(-count // blocks)
         if blocks == 1:
-            return summand(jnp.ones(count, bool), *arrays)
+            return summand(np.ones(count, bool), *arrays)
 
+        @jax.jit  # traced once, for its shapes and for the loop
         def block(i: Array) -> Any:
             start = jnp.minimum(i * size, count - size)
             cut = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, size), arrays)
             return summand(start + jnp.arange(size) >= i * size, *cut)
 
-        def add(i: Array, total: Any) -> Any:
-            return jax.tree.map(jnp.add, total, block(i))
+        def add(i: Array, so_far: Any) -> Any:
+            part = block(i * stride)
+            if total is _added:
+                return jax.tree.map(jnp.add, so_far, part)
+            both = total(jax.tree.map(lambda *pair: jnp.stack(pair), so_far, part))
+            return jax.tree.map(functools.partial(jnp.where, i == 0), part, both)
 
-        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(block, 0))
-        return jax.lax.fori_loop(0, blocks, add, zeros)
+        zeros = jax.tree.map(jnp.zeros_like, block.eval_shape(0 * stride))
+        return jax.lax.fori_loop(0, (blocks + stride - 1) // stride, add, zeros)
 
-    return sum_over_groups(local, *arrays)
-
-
-def on_several_cpus(array: Array) -> bool:
-    return count_devices(array) > 1 and jax.default_backend() == "cpu"
+    return sum_over_groups(local, *arrays, total=total)
 
 
 def all_blocks(visit: Callable[[slice], bool], count: int, width: int) -> bool:

@@ -1,10 +1,73 @@
-"""Float64 arithmetic for traced float32 input, whatever JAX's x64 setting."""
+"""Float64 arithmetic and data, whatever JAX's x64 setting.
+
+With x64 off JAX narrows every argument. So float64 data travels as two float32 arrays, its rounding
+and the remainder, which hold 48 bits between them.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax.custom_batching import custom_vmap
+
+from jaxent._arrays import Array, cast_floats
+from jaxent._compiled import numpy_rules
+
+T = TypeVar("T")
+
+
+def loses_digits(array: Array, dtype: np.dtype) -> bool:
+    """Whether host data may hold digits that `dtype` cannot."""
+    return isinstance(array, np.ndarray | np.generic) and array.dtype.itemsize > dtype.itemsize
+
+
+def remainder(array: Array, dtype: np.dtype) -> Array | None:
+    """What host data loses in `dtype`, or None if its type has nothing to lose."""
+    if not loses_digits(array, dtype):
+        return None
+    with np.errstate(all="ignore"):
+        lost = np.asarray(array - array.astype(dtype)).astype(dtype)
+    return np.where(np.isfinite(lost), lost, 0)
+
+
+def split(array: Array, dtype: np.dtype) -> tuple[Array, Array | None]:
+    """A float64 array in `dtype`, and its remainder."""
+    if dtype == np.float64:
+        return array, None
+    rounded = jax.lax.reduce_precision(array, 8, 23)  # a compiler may drop a cast there and back
+    return rounded.astype(dtype), (array - rounded).astype(dtype)
+
+
+def joined(rounded: Array, lost: Array | None) -> Array:
+    """In float64, so it needs x64."""
+    wide = cast_floats(rounded, np.float64)
+    return wide if lost is None else wide + cast_floats(lost, np.float64)
+
+
+def rounding(tree: Any) -> float:
+    """The relative rounding of the coarsest floats in a pytree, with their remainders."""
+
+    def of(node: Any) -> float:
+        if not hasattr(node, "widened"):
+            return float(np.finfo(node.dtype).eps) if node.dtype.kind == "f" and node.ndim else 0
+        return 2.0**-47 if node.remainder is not None else max(map(of, jax.tree.leaves(node)))
+
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: hasattr(node, "widened"))
+    return max(2.0**-52, *map(of, nodes), 0)
+
+
+def widen(tree: T) -> T:
+    """The same pytree in float64. A node that keeps a `remainder` has a method `widened`."""
+
+    def has_remainders(node: Any) -> bool:
+        return hasattr(node, "widened")
+
+    return jax.tree.map(
+        lambda node: node.widened() if has_remainders(node) else cast_floats(node, np.float64),
+        tree,
+        is_leaf=has_remainders,
+    )
 
 
 def widened(wide: Callable, narrow: Callable) -> Callable:
@@ -12,23 +75,45 @@ def widened(wide: Callable, narrow: Callable) -> Callable:
 
     A backward pass is built after the x64 scope has closed, so it cannot run through `wide`.
     """
-    function = jax.custom_jvp(_scoped(wide))
-    function.defjvp(lambda x, changes: (function(*x), jax.jvp(narrow, x, changes)[1]))
+    function = jax.custom_jvp(with_x64(wide))
+
+    @function.defjvp
+    def rule(primals: tuple, tangents: tuple) -> tuple:
+        return function(*primals), jax.jvp(narrow, primals, tangents)[1]
+
     return function
 
 
-def _scoped(function: Callable) -> Callable:
-    """`vmap` of a compiled function replays it outside the scope, unless a rule reopens that."""
+def with_x64(function: Callable, batch: Callable | None = None) -> Callable:
+    """`function` under x64. It must narrow its results, and cannot be differentiated.
 
-    @custom_vmap
-    def scoped(*arguments: Any) -> Any:
-        with jax.enable_x64(True):
-            return function(*arguments)
+    `vmap` of a compiled function replays it outside the scope, unless a rule reopens that.
 
-    @scoped.def_vmap
+    Args:
+        batch: `batch(batched, size, *arguments)` stands in for `vmap`. An outer one loops.
+    """
+
+    def scoped(function: Callable, *before: Any) -> Callable:
+        def call(*arguments: Any) -> Any:
+            with jax.enable_x64(True), numpy_rules():
+                return function(*before, *arguments)
+
+        return call
+
+    one = custom_vmap(scoped(function))
+
+    @one.def_vmap
     def rule(size: int, batched: list, *arguments: Any) -> tuple[Any, Any]:
-        axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
-        result = _scoped(jax.vmap(function, axes, axis_size=size))(*arguments)
+        if batch is None:
+            many = with_x64(jax.vmap(function, axes_of(tuple(batched)), axis_size=size))
+        else:
+            many = jax.custom_batching.sequential_vmap(scoped(batch, tuple(batched), size))
+        result = many(*arguments)
         return result, jax.tree.map(lambda _: True, result)
 
-    return lambda *arguments: scoped(*arguments)
+    return lambda *arguments: one(*arguments)
+
+
+def axes_of(batched: Any) -> Any:
+    """`in_axes` for a pytree that says of each leaf whether it is batched."""
+    return jax.tree.map(lambda is_batched: 0 if is_batched else None, batched)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import Array, pytree
+from jaxent._float64 import joined
 
 
 @pytree
@@ -21,6 +22,7 @@ class Constraints:
     lower: Array
     upper: Array | None
     variance: Array
+    remainder: tuple[Array, Array | None] | None = None  # what the bounds lost in float32
 
     @property
     def ends(self) -> tuple[Array, Array]:
@@ -55,11 +57,27 @@ class Constraints:
         upper = None if self.upper is None else self.upper + amount
         return Constraints(self.lower + amount, upper, self.variance)
 
+    def scaled(self, factor: Array) -> "Constraints":
+        """For features that are multiplied by `factor`."""
+        # The largest float stands for an infinite variance, in any units.
+        largest = jnp.finfo(self.variance.dtype).max
+        variance = jnp.where(self.variance == largest, largest**0.9, self.variance * factor**2)
+        upper = None if self.upper is None else self.upper * factor
+        return Constraints(self.lower * factor, upper, variance)
+
+    def widened(self) -> "Constraints":
+        below, above = self.remainder or (None, None)
+        upper = None if self.upper is None else joined(self.upper, above)
+        infinite = self.variance == jnp.finfo(self.variance.dtype).max
+        variance = jnp.where(infinite, np.finfo(np.float64).max, joined(self.variance, None))
+        return Constraints(joined(self.lower, below), upper, variance)
+
 
 def _of_copies(*fields: Any) -> Constraints:
     """The caller may change an array, a list or a Series before the constraints are used."""
     fixed = (jax.Array, int, float, type(None))
-    return Constraints(*(x if isinstance(x, fixed) else copy.deepcopy(x) for x in fields))
+    lower, upper, variance = (x if isinstance(x, fixed) else copy.deepcopy(x) for x in fields)
+    return Constraints(lower, upper, variance)
 
 
 def equal(b: Any, variance: Any = 0) -> Constraints:

@@ -14,25 +14,26 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import Array, dot
-from jaxent.features.per_feature import FeatureOrder
+from jaxent._compiled import compiled
 from jaxent.inputs.arrays import as_real
 from jaxent.inputs.checks import check_shape
 from jaxent.inputs.labels import columns_of
 from jaxent.inputs.matching import Axis, require_rows, row_index
 from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
+from jaxent.table_problem import TableProblem, require_table
 
 
 def flat_weights(weights: Any, problem: Problem, name: str = "weights") -> Array:
     if not isinstance(weights, jax.Array):
-        weights = FeatureOrder(problem.features).arrange(weights, name)
+        weights = problem.arranged(weights, name)
     weights = as_real(weights, name)
-    scalar = [()] if problem.features.size == 1 else []
-    check_shape(weights, name, problem.weight_shape, (problem.features.size,), *scalar)
+    scalar = [()] if problem.size == 1 else []
+    check_shape(weights, name, problem.weight_shape, (problem.size,), *scalar)
     return weights.astype(problem.dtype).ravel()
 
 
-def _table(probs: Any, problem: Problem) -> Array:
+def _table(probs: Any, problem: TableProblem) -> Array:
     index, values = row_index(probs, "probs"), as_real(probs, "probs")
     check_shape(values, "probs", problem.probs_shape)
     if (columns := columns_of(probs, "probs")) is not None:
@@ -43,37 +44,36 @@ def _table(probs: Any, problem: Problem) -> Array:
     return problem.as_table(values)
 
 
-def _of_weights(
-    formula: Callable[[Array, Problem], jax.Array],
-) -> Callable[[Any, Problem], jax.Array]:
+def _of_weights(formula: Callable[[Array, Any], jax.Array]) -> Callable[[Any, Problem], jax.Array]:
     """Compile a formula, and let it take the weights in any form."""
-    compiled = jax.jit(formula)
+    program, of_tables = compiled(formula), formula.__annotations__["problem"] is TableProblem
 
     @on_automatic_axes
     @functools.wraps(formula)
     def piece(weights: Any, problem: Problem) -> jax.Array:
-        return compiled(flat_weights(weights, problem), problem)
+        problem = require_table(problem, formula.__name__) if of_tables else problem
+        return program(flat_weights(weights, problem), problem)
 
     return piece
 
 
-def _logits(weights: Array, problem: Problem) -> jax.Array:
+def _logits(weights: Array, problem: TableProblem) -> jax.Array:
     """log q + w·f."""
     scores = problem.features.scores(weights).reshape(problem.shape)
     return scores if problem.log_prior is None else scores + problem.log_prior
 
 
-def table_of_log_probs(weights: Array, problem: Problem) -> jax.Array:
+def table_of_log_probs(weights: Array, problem: TableProblem) -> jax.Array:
     """log P_w as `[N, Y]`, for flat weights."""
     return jax.nn.log_softmax(_logits(weights, problem))
 
 
-def _expected(probs: Array, problem: Problem) -> jax.Array:
+def _expected(probs: Array, problem: TableProblem) -> jax.Array:
     """E_P f."""
     return problem.features.moments((problem.shares[:, None] * probs).ravel())
 
 
-def _divergence(probs: Array, problem: Problem) -> jax.Array:
+def _divergence(probs: Array, problem: TableProblem) -> jax.Array:
     """D(P). An outcome of probability zero adds nothing to it or to its derivatives."""
     shares = problem.shares[:, None]
     nothing = (probs == 0) | (shares == 0)
@@ -84,13 +84,13 @@ def _divergence(probs: Array, problem: Problem) -> jax.Array:
 
 
 @_of_weights
-def log_probs(weights: Array, problem: Problem) -> jax.Array:
+def log_probs(weights: Array, problem: TableProblem) -> jax.Array:
     """log P_w(y|x) = log q(y|x) + w·f(x, y) − log Z_w(x): `[n]` or `[N, Y]`, `-inf` if masked."""
     return problem.as_given(table_of_log_probs(weights, problem))
 
 
 @_of_weights
-def probs(weights: Array, problem: Problem) -> jax.Array:
+def probs(weights: Array, problem: TableProblem) -> jax.Array:
     """P_w(y|x) = q(y|x)·exp(w·f(x, y)) / Z_w(x): `[n]` or `[N, Y]`.
 
     For new data, use `predict`.
@@ -106,8 +106,10 @@ def probs(weights: Array, problem: Problem) -> jax.Array:
 def log_partition(weights: Array, problem: Problem) -> jax.Array:
     """log Z_w(x) = log Σ_y q(y|x)·exp(w·f(x, y)): a scalar, or `[N]` for a conditional problem.
 
-    The sets of a long table are in the sorted order of their ids.
+    The sets of a long table are in the sorted order of their ids. A family gives its own function.
     """
+    if not isinstance(problem, TableProblem):
+        return problem.model.log_partition(weights)
     blocks = jnp.split(weights, np.cumsum([offset.shape[1] for offset in problem.offsets])[:-1])
     offset = sum(map(dot, problem.offsets, blocks))
     log_z = jax.nn.logsumexp(_logits(weights, problem), axis=1) + offset
@@ -117,6 +119,8 @@ def log_partition(weights: Array, problem: Problem) -> jax.Array:
 @_of_weights
 def moments(weights: Array, problem: Problem) -> jax.Array:
     """E_P f = Σ p̃(x)·P_w(y|x)·f(x, y), shaped like the weights."""
+    if not isinstance(problem, TableProblem):
+        return jax.grad(problem.model.log_partition)(weights).reshape(problem.weight_shape)
     expected = _expected(jax.nn.softmax(_logits(weights, problem)), problem)
     return (expected + problem.mean_offset).reshape(problem.weight_shape)
 
@@ -133,12 +137,11 @@ def dual(weights: Array, problem: Problem) -> jax.Array:
     >>> print(jax.grad(jaxent.dual)(0.0, coin).round(6), jax.hessian(jaxent.dual)(0.0, coin))
     0.3 -0.25
     """
-    log_z = jax.nn.logsumexp(_logits(weights, problem), axis=1)
-    return problem.bounds.reward(weights) - jnp.sum(problem.shares * log_z)
+    return problem.bounds.reward(weights) - problem.model.log_partition(weights)
 
 
 @_of_weights
-def log_likelihood(weights: Array, problem: Problem) -> jax.Array:
+def log_likelihood(weights: Array, problem: TableProblem) -> jax.Array:
     """The mean log-likelihood Σ p̃(x, y)·log P_w(y|x), with no penalty.
 
     When the targets are the observed means and there is no prior, this equals `dual` at every w.
@@ -154,11 +157,12 @@ def primal(probs: Any, problem: Problem) -> jax.Array:
     With no prior, D is minus the conditional entropy. Hard constraints add nothing: they define
     the set of P over which this is minimised.
     """
+    problem = require_table(problem, "primal")
     return _primal(_table(probs, problem), problem)
 
 
-@jax.jit
-def _primal(probs: Array, problem: Problem) -> jax.Array:
+@compiled
+def _primal(probs: Array, problem: TableProblem) -> jax.Array:
     if problem.constraints is None:
         return _divergence(probs, problem)
     bounds, expected = problem.bounds, _expected(probs, problem)
@@ -171,32 +175,35 @@ def _primal(probs: Array, problem: Problem) -> jax.Array:
 @on_automatic_axes
 def lagrangian(weights: Any, probs: Any, problem: Problem) -> jax.Array:
     """L(P, w) = D(P) + R(w) − w·E_P f. Over P it is smallest at P_w, where it equals `dual`."""
+    problem = require_table(problem, "lagrangian")
     return _lagrangian(flat_weights(weights, problem), _table(probs, problem), problem)
 
 
-@jax.jit
-def _lagrangian(weights: Array, probs: Array, problem: Problem) -> jax.Array:
+@compiled
+def _lagrangian(weights: Array, probs: Array, problem: TableProblem) -> jax.Array:
     reward = problem.bounds.reward(weights)
     return _divergence(probs, problem) + reward - dot(weights, _expected(probs, problem))
 
 
 @on_automatic_axes
-@jax.jit
+@compiled
 def empirical_distribution(problem: Problem) -> jax.Array:
     """p̃(x, y): the observed counts as shares of their total, `[n]` or `[N, Y]`."""
+    problem = require_table(problem, "empirical_distribution")
     return problem.as_given(problem.joint)
 
 
 @on_automatic_axes
-@jax.jit
+@compiled
 def context_shares(problem: Problem) -> jax.Array:
     """p̃(x): each context's share of the total weight, `[N]`."""
-    return problem.shares
+    return require_table(problem, "context_shares").shares
 
 
 @on_automatic_axes
-@jax.jit
+@compiled
 def empirical_moments(problem: Problem) -> jax.Array:
     """Σ p̃(x, y)·f(x, y): the observed means of the features, shaped like the weights."""
+    problem = require_table(problem, "empirical_moments")
     observed = problem.features.moments(problem.joint.ravel())
     return (observed + problem.mean_offset).reshape(problem.weight_shape)

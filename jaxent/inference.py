@@ -9,16 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxent import duality
+from jaxent import _lapack, duality
 from jaxent._arrays import Array, cast_floats, dot, float_dtype, is_traced, pytree, row_sums
-from jaxent._float64 import widened
+from jaxent._compiled import compiled
+from jaxent._float64 import widen, widened
 from jaxent.inputs import frames
 from jaxent.inputs.arrays import numbers
 from jaxent.inputs.checks import check_shape, finite, masses, require
 from jaxent.inputs.matching import require_rows, row_index
+from jaxent.models.base import Model, as_matrix
+from jaxent.models.table import Table
 from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
-from jaxent.solvers.standard import Standard, Units, standardise
+from jaxent.solvers.scaled import ScaledProblem
+from jaxent.table_problem import TableProblem, require_table
 
 MAX_WEIGHTS = 4096
 Kind = Literal["classical", "sandwich"]
@@ -29,10 +33,10 @@ def _in_float64(
     compute: Callable, weights: Any, problem: Problem, *arguments: Any, **options: Any
 ) -> Any:
     """Inverting a Hessian squares the condition number, which float32 can seldom afford."""
-    if problem.features.size > MAX_WEIGHTS:
+    if problem.size > MAX_WEIGHTS:
         raise ValueError(
             f"Inference forms the Hessian, which is limited to {MAX_WEIGHTS} weights; this problem "
-            f"has {problem.features.size}. Bootstrap the sample weights instead."
+            f"has {problem.size}. Bootstrap the sample weights instead."
         )
     weights, eps = duality.flat_weights(weights, problem), float(np.finfo(problem.dtype).eps)
 
@@ -40,9 +44,7 @@ def _in_float64(
         return compute(weights, problem, eps, *arguments, **options)
 
     def wide(*given: Any) -> Any:
-        weights, problem, *arguments = cast_floats(given, np.float64)
-        problem = dataclasses.replace(problem, dtype=np.dtype(np.float64))
-        return cast_floats(narrow(weights, problem, *arguments), np.float32)
+        return cast_floats(narrow(*_widen(given)), np.float32)
 
     if problem.dtype == np.float64:
         return narrow(weights, problem, *arguments)
@@ -52,17 +54,21 @@ def _in_float64(
         return wide(weights, problem, *arguments)
 
 
+_widen = compiled(widen)
+
+
 @pytree
 class _Information:
-    """The curvature of the mean log-likelihood at a fit, in standard units.
+    """The curvature of the mean log-likelihood at a fit, in the solver's units.
 
     Attributes:
+        units: Those of the weights.
         inverse: A generalised inverse of covariance plus penalty, over the free weights.
         null: Orthonormal columns, or zeros, that span what is not identified, in units of `scale`.
     """
 
-    standard: Standard
-    units: Units
+    model: Any
+    units: Array
     probs: Array
     free: Array
     covariance: Array
@@ -73,26 +79,28 @@ class _Information:
     @classmethod
     def at(cls, weights: Array, problem: Problem, eps: Array) -> "_Information":
         """`eps` is the precision of the data and of the fit."""
-        standard, units = standardise(problem)
-        probs = standard.softmax(units.to_standard(weights))[1]
-        softness = standard.constraints.variance
-        free = (weights != 0) | ~standard.constraints.has_kink
-        covariance = standard.covariance(probs)
-        scale, null = _unidentified(
-            *jax.lax.stop_gradient((standard, probs, covariance)),
-            _faded(probs, problem, eps),
-            free,
-            eps,
-        )
+        scaled = ScaledProblem.of(problem)
+        model: Any = scaled.model
+        point, penalty = problem.to_conditioned(weights) / scaled.scale, scaled.constraints.variance
+        free = (weights != 0) | ~scaled.constraints.has_kink
+        if isinstance(problem, TableProblem):
+            probs = model.softmax(point)[0]
+            covariance = model.covariance(probs)
+            fixed = jax.lax.stop_gradient((model, probs, covariance))
+            lasting, rounding = _without_faded(*fixed, _faded(probs, problem, eps))
+        else:
+            probs, covariance = None, model.expand(point, True).covariance
+            lasting, rounding = _with_rounding(*jax.lax.stop_gradient((model, point, covariance)))
+        scale, null = _unidentified(lasting, rounding, jax.lax.stop_gradient(penalty), free, eps)
         scaling, projection = jnp.outer(scale * free, scale * free), dot(null, null.T)
-        matrix = (covariance + jnp.diag(softness)) * scaling + jnp.diag(~free)
+        matrix = (covariance + jnp.diag(penalty)) * scaling + jnp.diag(~free)
         matrix -= dot(projection, matrix)
         matrix -= dot(matrix, projection)
-        inverse = (jnp.linalg.inv(matrix + projection) - projection) * scaling
-        return cls(standard, units, probs, free, covariance, inverse, null, scale)
+        inverse = (_lapack.inverse(matrix + projection) - projection) * scaling
+        return cls(model, scaled.scale, probs, free, covariance, inverse, null, scale)
 
 
-def _faded(probs: Array, problem: Problem, eps: Array) -> jax.Array:
+def _faded(probs: Array, problem: TableProblem, eps: Array) -> jax.Array:
     """The outcomes that a boundary solution may be ruling out, however far the solver went."""
     faded = probs < eps**1.5
     if problem.observed is not None:
@@ -100,23 +108,45 @@ def _faded(probs: Array, problem: Problem, eps: Array) -> jax.Array:
     return faded & (probs > 0)
 
 
-def _unidentified(
-    standard: Standard, probs: Array, covariance: Array, faded: Array, free: Array, eps: Array
-) -> tuple[jax.Array, jax.Array]:
-    """A scale for each weight, and the directions in which at most the faded outcomes move.
+def _without_faded(table: Table, probs: Array, covariance: Array, faded: Array) -> tuple:
+    """The covariance of the other outcomes, and the rounding error of its diagonal.
 
-    In any other direction they are an ordinary tail, and their information counts.
+    A direction in which only faded outcomes move is not identified. In any other direction they are
+    an ordinary tail, and their information counts.
     """
     kept = jnp.where(faded, 0, probs)
     kept /= row_sums(kept)
-    covariance = jax.lax.cond(faded.any(), standard.covariance, lambda _: covariance, kept)
-    softness = standard.constraints.variance
-    magnitude = standard.covariance_magnitude(kept, covariance) + softness
+    covariance = jax.lax.cond(faded.any(), table.covariance, lambda _: covariance, kept)
+    eps = jnp.finfo(probs.dtype).eps
+    squares = table.features.moments((table.shares[:, None] * kept).ravel()) ** 2
+    if table.features.is_dense and not table.features.weight_shape[1:]:
+        return covariance, eps * (jnp.diagonal(covariance) + eps * squares)
+    return covariance, eps * (
+        table.features.variances(table.shares, kept) + squares * (len(probs) == 1)
+    )
+
+
+def _with_rounding(model: Model, point: Array, covariance: Array) -> tuple[jax.Array, jax.Array]:
+    """The rounding in a user's function is unknown, but shows when its last digits are changed."""
+    variance = jnp.abs(jnp.diagonal(covariance))
+    unit = jnp.where(variance > 0, jax.lax.rsqrt(variance), 0)
+    nudge = 4 * model.eps * (jnp.abs(point) + jnp.minimum(unit, 1))
+    change = jnp.abs(model.expand(point + nudge, True).covariance - covariance)
+    return covariance, variance * (model.eps + (change * unit * unit[:, None]).max(1) / 4)
+
+
+def _unidentified(
+    covariance: Array, rounding: Array, penalty: Array, free: Array, eps: Array
+) -> tuple[jax.Array, jax.Array]:
+    """A scale for each weight, and the directions whose curvature may be mere rounding."""
+    least = jnp.finfo(covariance.dtype).eps
+    magnitude = rounding / least + penalty
     scale = jax.lax.rsqrt(jnp.where(magnitude > 0, magnitude, 1))
-    matrix = (covariance + jnp.diag(softness)) * jnp.outer(scale * free, scale * free)
-    values, vectors = jnp.linalg.eigh(matrix + jnp.diag(~free))
-    flat = values < (16 * standard.eps + (8 * eps) ** 2) * jnp.maximum(values[-1], 1)
-    return scale, vectors * flat
+    matrix = (covariance + jnp.diag(penalty)) * jnp.outer(scale * free, scale * free)
+    values, vectors = _lapack.eigh(matrix + jnp.diag(~free))
+    largest = jnp.diagonal(matrix).max()
+    flat = values < (64 * least + (8 * eps) ** 2 * largest) * jnp.maximum(values[-1], 1)
+    return scale * jax.lax.rsqrt(jnp.where(largest > 0, largest, 1)), vectors * flat
 
 
 def weight_covariance(
@@ -146,33 +176,36 @@ def _uncertainty(
     """The covariance and the standard errors."""
     if kind not in ("classical", "sandwich"):
         raise ValueError(f"kind must be 'classical' or 'sandwich', not {kind!r}.")
+    if kind == "sandwich":
+        require_table(problem, "kind='sandwich', which takes each observation's score,")
     if n_observations is not None:
         n_observations = masses(n_observations, "n_observations", problem.dtype)
         check_shape(n_observations, "n_observations", ())
-    elif problem.observed is None:
+    elif getattr(problem, "observed", None) is None:
         raise ValueError(
             "Standard errors need a sample size: give the problem its data, or pass n_observations."
         )
     return _in_float64(_covariance, weights, problem, n_observations, kind=kind)
 
 
-@functools.partial(jax.jit, static_argnames="kind")
+@functools.partial(compiled, static_argnames="kind")
 def _covariance(
-    weights: Array, problem: Problem, eps: Array, total: Array | None, kind: Kind
+    weights: Array, problem: Any, eps: Array, total: Array | None, kind: Kind
 ) -> tuple[jax.Array, jax.Array]:
     information = _Information.at(weights, problem, eps)
-    standard, probs, covariance = information.standard, information.probs, information.inverse
+    table, probs, covariance = information.model, information.probs, information.inverse
     if kind == "sandwich":
         # With a penalty the scores do not average zero, and only their spread is noise.
-        mean = standard.features.moments((problem.joint - problem.shares[:, None] * probs).ravel())
+        mean = table.features.moments((problem.joint - problem.shares[:, None] * probs).ravel())
 
         def scores_product(direction: Array) -> jax.Array:
-            scores = standard.centred_scores(probs, direction) - dot(mean, direction)
+            scores = table.centred_scores(probs, direction) - dot(mean, direction)
             weighted = problem.joint * scores
-            return standard.features.moments((weighted - probs * row_sums(weighted)).ravel())
+            return table.features.moments((weighted - probs * row_sums(weighted)).ravel())
 
-        covariance = dot(covariance, dot(standard.by_column(scores_product), covariance))
-    to_user = jax.vmap(information.units.to_user, 1, 1)
+        filling = as_matrix(scores_product, weights, problem.joint.size)
+        covariance = dot(covariance, dot(filling, covariance))
+    to_user = jax.vmap(lambda column: problem.from_conditioned(column * information.units), 1, 1)
     covariance = to_user(to_user(covariance).T) / (
         problem.context_counts.sum() if total is None else total
     )
@@ -238,11 +271,11 @@ def _style(value: Any) -> str:
 
 def fit_statistics(weights: Any, problem: Problem) -> FitStatistics:
     """Total log-likelihood, AIC, BIC and G² of a fit to observed data."""
-    return _in_float64(_fit_statistics, weights, problem)
+    return _in_float64(_fit_statistics, weights, require_table(problem, "fit_statistics"))
 
 
-@jax.jit
-def _fit_statistics(weights: Array, problem: Problem, eps: Array) -> FitStatistics:
+@compiled
+def _fit_statistics(weights: Array, problem: TableProblem, eps: Array) -> FitStatistics:
     counts, totals, information = (
         problem.counts,
         problem.context_counts,
@@ -257,8 +290,8 @@ def _fit_statistics(weights: Array, problem: Problem, eps: Array) -> FitStatisti
     parameters = jnp.where(problem.bounds.variance.any(), parameters, parameters.round())
     # A vanishing outcome is fitted exactly, by weights that are not counted as parameters.
     direction = information.scale * dot(information.null, jnp.cos(jnp.arange(len(weights))))
-    moved = jnp.abs(information.standard.centred_scores(information.probs, direction)) > eps**0.4
-    remaining = information.standard.available & ~(moved & ~seen)
+    moved = jnp.abs(information.model.centred_scores(information.probs, direction)) > eps**0.4
+    remaining = information.model.available & ~(moved & ~seen)
     cells = jnp.sum((totals > 0) * (remaining.sum(1) - 1))
     aic, bic = 2 * (parameters - total), parameters * jnp.log(size) - 2 * total
     deviance = jnp.maximum(2 * jnp.sum(counts * (log_shares - log_probs)), 0)
@@ -288,6 +321,7 @@ def reweighted_mean(weights: Any, problem: Problem, values: Any) -> tuple[jax.Ar
     is left of the values after their p-weighted regression on the features that bind. With
     `counts`, each row stands for that many units.
     """
+    problem = require_table(problem, "reweighted_mean")
     if len(problem.features.rows) != 1:
         raise ValueError(
             "reweighted_mean needs a moment_problem, whose outcomes are the sampled units."
@@ -313,15 +347,15 @@ def reweighted_mean(weights: Any, problem: Problem, values: Any) -> tuple[jax.Ar
     return mean + centre, error
 
 
-@jax.jit
+@compiled
 def _reweighted_mean(
-    weights: Array, problem: Problem, eps: Array, values: Array
+    weights: Array, problem: TableProblem, eps: Array, values: Array
 ) -> tuple[jax.Array, jax.Array]:
     values = values.astype(problem.dtype)
     information = _Information.at(weights, problem, eps)
-    standard, probs = information.standard, information.probs[0]
+    table, probs = information.model, information.probs[0]
     mean = jnp.sum(probs * values)
-    slopes = dot(information.inverse, standard.features.moments(probs * (values - mean)))
-    residuals = values - mean - standard.centred_scores(information.probs, slopes)[0]
+    slopes = dot(information.inverse, table.features.moments(probs * (values - mean)))
+    residuals = values - mean - table.centred_scores(information.probs, slopes)[0]
     units = 1 if problem.observed is None else jnp.where(probs > 0, problem.counts[0], 1)
     return mean, jnp.linalg.norm(probs * residuals / jnp.sqrt(units))

@@ -9,8 +9,10 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxent._compiled import numpy_rules
 from jaxent.inputs import meshes
 from jaxent.problem import Problem
+from jaxent.table_problem import TableProblem
 
 _ON_HOST = (np.ndarray, list, dict, float, int, type(None))
 Function = TypeVar("Function", bound=Callable)
@@ -52,14 +54,16 @@ def on_automatic_axes(function: Function) -> Function:
         leaves = _parts((*args, *kwargs.values()))
         placement = _placement(leaves)
         if placement is None:
-            return function(*args, **kwargs)
+            with numpy_rules():
+                return function(*args, **kwargs)
         arguments = jax.tree.map(_unplaced, (args, kwargs), is_leaf=_is_problem)
-        result = meshes.with_automatic_axes(
-            lambda args, kwargs: function(*args, **kwargs), arguments, placement.mesh
-        )
+        with numpy_rules():
+            result = meshes.with_automatic_axes(
+                lambda args, kwargs: function(*args, **kwargs), arguments, placement.mesh
+            )
         if isinstance(result, Problem):
-            return dataclasses.replace(result, placement=placement)
-        rows = next((leaf.features.rows for leaf in leaves if isinstance(leaf, Problem)), None)
+            return dataclasses.replace(result, placement=placement)  # type: ignore[type-var]
+        rows = next((x.features.rows for x in leaves if isinstance(x, TableProblem)), None)
 
         def explicit(leaf: Any) -> Any:
             by_row = rows and getattr(leaf, "shape", ()) in (rows, rows[:1])

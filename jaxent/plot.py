@@ -16,6 +16,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from jaxent import duality
+from jaxent._compiled import compiled
 from jaxent.fitting.solution import Solution
 from jaxent.inputs.matching import indexes, same_rows
 from jaxent.problem import Problem
@@ -223,9 +224,9 @@ def _indices(features: Sequence[str | int] | None, names: tuple[str, ...]) -> np
     return np.array([known[feature] for feature in features])
 
 
-@jax.jit
+@compiled
 def _before_fit(problem: Problem, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Means and variances at zero weights. A variance is the slope of a mean in its own weight."""
-    zeros = jnp.zeros(problem.features.size, problem.dtype)
+    zeros = jnp.zeros(problem.size, problem.dtype)
     means, slope = jax.linearize(lambda w: duality.moments(w, problem).ravel(), zeros)
     return means[indices], jax.lax.map(lambda j: slope(zeros.at[j].set(1))[j], indices)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxent import duality
 from jaxent._arrays import Array, Logits, dot, is_traced
+from jaxent._compiled import compiled
 from jaxent.constructors.assembly import Data, rounding_of
 from jaxent.constructors.conditional import of_candidates
 from jaxent.constructors.outcomes import Outcomes
@@ -21,6 +22,7 @@ from jaxent.inputs.arrays import numbers
 from jaxent.inputs.checks import reworded
 from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
+from jaxent.table_problem import TableProblem, require_table
 
 _NO_PRIOR = (
     "The model was fitted with a prior that does not extend to the new {}. Pass theirs as prior=, "
@@ -64,6 +66,7 @@ def predict(
         raise TypeError(
             f"predict takes a solution and then a Problem, not {type(problem).__name__}."
         )
+    problem = require_table(problem, "predict")
     weights = solution.weights if isinstance(solution, Solution) else solution
     weights = duality.flat_weights(weights, problem)
     with reworded("^(features|columns|X)\\b", "new"):
@@ -79,7 +82,7 @@ def predict(
         return _on_fitted_scale(weights, problem, features, prior)
 
 
-def _prior_of_candidates(problem: Problem, features: FeatureMap) -> Logits | None:
+def _prior_of_candidates(problem: TableProblem, features: FeatureMap) -> Logits | None:
     shared = problem.layout.shared_log_prior
     fitted, new = problem.features.outcome_labels, features.outcome_labels
     same_outcomes = fitted is None or new is None or fitted.same_as(new)
@@ -90,7 +93,9 @@ def _prior_of_candidates(problem: Problem, features: FeatureMap) -> Logits | Non
     return None
 
 
-def _on_fitted_scale(weights: Array, problem: Problem, features: FeatureMap, prior: Any) -> Array:
+def _on_fitted_scale(
+    weights: Array, problem: TableProblem, features: FeatureMap, prior: Any
+) -> Array:
     outcomes = Outcomes(features, "new")
     if prior is None and problem.layout.has_prior:
         raise ValueError(_NO_PRIOR.format("outcomes"))
@@ -122,14 +127,14 @@ class _Fitted(NamedTuple):
     rounding: Any
 
 
-@jax.jit
-def _log_total(weights: Array, problem: Problem) -> tuple[jax.Array, jax.Array]:
+@compiled
+def _log_total(weights: Array, problem: TableProblem) -> tuple[jax.Array, jax.Array]:
     log_prior = jnp.zeros((), problem.dtype) if problem.log_prior is None else problem.log_prior[0]
     level = jax.lax.stop_gradient(log_prior.max())
     return level, jax.nn.logsumexp(problem.features.scores(weights) + (log_prior - level))
 
 
-@jax.jit
+@compiled
 def _mass(
     fitted: _Fitted, features: FeatureMap, offsets: Offsets, rounding: Offsets, log_prior: Array
 ) -> jax.Array:

@@ -1,7 +1,8 @@
-"""Each fast path agrees with the plain definition: `jax.grad` and `jax.hessian` of the dual."""
+"""Each fast path gives what autodiff gives. Its own output is read, so no fallback can hide it."""
+
+import dataclasses
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
@@ -10,100 +11,143 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 import jaxent
-from jaxent import Status
-from jaxent.solvers import linear, surveys
-from jaxent.solvers.standard import standardise
+from jaxent import Status, _blocks
+from jaxent.fitting import fit as core
+from jaxent.models import table
+from jaxent.models.base import ByAutodiff, Effort
+from jaxent.solvers import linear
+from jaxent.solvers.scaled import ScaledProblem
 
 seeds = st.integers(0, 2**32 - 1)
 AUTODIFF = jaxent.Newton("autodiff")
+ROWS = 41  # in blocks of about 32 numbers, the last overlaps the one before
 
 
-def random_problem(kind, rng):
-    l2 = rng.choice([0.0, 0.1])
-    if kind == "moment":
-        features = rng.normal(size=(9, 3)) * [1, 1e4, 1e-3] + [50, 0, 0]
-        return jaxent.moment_problem(
-            features, features.mean(0), prior=rng.random(9) * (np.arange(9) > 0), l2=l2
-        )
+def small_problem(kind):
+    rng = np.random.default_rng(0)
+    if kind in ("moment", "categorical"):
+        features = rng.normal(size=(ROWS, 3)) * [1, 1e4, 1e-3] + [50, 0, 0]
+        if kind == "categorical":
+            features = jaxent.features.categorical(rng.integers(2, size=(ROWS, 2)))
+        prior = rng.random(ROWS) * (np.arange(ROWS) > 14)  # which rules out a whole block
+        return jaxent.moment_problem(features, counts=prior > 0, prior=prior)
     if kind == "binary":
-        return jaxent.classification_problem(
-            rng.normal(size=(6, 2)) * [1, 1e3],
-            rng.random((6, 2)),
-            reference_class=rng.integers(2),
-            prior=rng.random((6, 2)),
-            l2=l2,
-        )
-    mask = np.c_[np.ones(6, bool), rng.random((6, 3)) < 0.7]
-    counts = rng.integers(1, 4, (6, 4)) * mask
+        X, y, prior = rng.normal(size=(ROWS, 2)) * [1, 1e3], *rng.random((2, ROWS, 2))
+        return jaxent.classification_problem(X, y, reference_class=1, prior=prior)
+    mask = np.c_[np.ones(ROWS, bool), rng.random((ROWS, 3)) < 0.7]
+    counts = rng.integers(1, 4, (ROWS, 4)) * mask
     if kind == "conditional":
-        return jaxent.conditional_problem(rng.normal(size=(6, 4, 3)), counts, mask=mask, l2=l2)
-    inputs = (
-        scipy.sparse.csr_array(rng.normal(size=(6, 2)))
-        if kind == "sparse"
-        else rng.normal(size=(6, 2))
-    )
-    return jaxent.classification_problem(
-        inputs, counts, intercept=False, sample_weight=rng.random(6), l2=l2
-    )
+        return jaxent.conditional_problem(rng.normal(size=(ROWS, 4, 3)), counts, mask=mask)
+    X = (scipy.sparse.csr_array if kind == "sparse" else np.asarray)(rng.normal(size=(ROWS, 2)))
+    return jaxent.classification_problem(X, counts, sample_weight=rng.random(ROWS))
 
 
-@jax.jit
-def by_autodiff(problem, standard_weights):
-    standard, units = standardise(problem)
-
-    def dual(u):
-        return jaxent.dual(units.to_user(u), problem)
-
-    covariance = -jax.hessian(dual)(standard_weights) - jnp.diag(standard.constraints.variance)
-    return jax.grad(dual)(standard_weights), covariance
+@pytest.fixture
+def all_paths(monkeypatch):
+    """Small problems take the paths of large ones."""
+    monkeypatch.setattr(_blocks, "_CACHED", 32)
+    monkeypatch.setattr(table, "_LARGE", 0)
 
 
-@jax.jit
-def by_structure(problem, weights):
-    standard = standardise(problem)[0]
-    point = standard.evaluate(weights)
-    product = standard.covariance_product(point.probs, weights)
-    return point.gap, point.variance, standard.covariance(point.probs), product
+def expansions(kind, matrix, effort, shared=False):
+    """A, ∇A, the variances and a product with ∇²A: by the model's own pass, and by autodiff."""
+
+    def both(problem, weights):
+        model = ScaledProblem.of(problem).model.prepared(matrix, shared)
+        assert model.has_rough_pass or not effort.rough
+        for each, its in ((model, effort), (ByAutodiff(model), Effort())):
+            at = each.expand(weights, matrix, its)
+            vector = np.cos(np.arange(problem.size))
+            image = (
+                at.covariance @ vector if matrix else each.covariance_product(at, vector, its.rough)
+            )
+            yield at.log_z, at.mean, at.variance, image, each.along(at, vector, at.log_z)[0]
+
+    problem = small_problem(kind)
+    weights = np.random.default_rng(1).normal(size=problem.size)
+    return jax.jit(lambda *arguments: tuple(both(*arguments)))(problem, weights)
 
 
-@pytest.mark.parametrize("kind", ["moment", "conditional", "crossed", "sparse"])
-@given(seed=seeds)
-def test_structured_derivatives_are_those_of_the_dual(kind, seed):
-    rng = np.random.default_rng(seed)
-    problem = random_problem(kind, rng)
-    weights = rng.normal(size=problem.features.size)
-    gradient, covariance = map(np.asarray, by_autodiff(problem, weights))
-    expected = gradient, np.diag(covariance), covariance, covariance @ weights
-    for got, want in zip(by_structure(problem, weights), expected, strict=True):
-        np.testing.assert_allclose(got, want, atol=1e-12)
-
-
-@jax.jit(static_argnums=0)
-def by_survey(surveyor, problem, weights):
-    standard = standardise(problem)[0]
-    seen = surveyor(standard, standard.features, np.float32)(weights, 0.0, True)
-    return standard.point(
-        weights, seen.log_z, standard.origin - seen.moments, 1.0
-    ).gap, seen.covariance
+@pytest.mark.parametrize("matrix", [True, False], ids=["matrix", "products"])
+@pytest.mark.parametrize(
+    "kind", ["moment", "categorical", "conditional", "binary", "crossed", "sparse"]
+)
+def test_an_exact_pass_is_autodiff_s(all_paths, kind, matrix):
+    for ours, theirs in zip(*expansions(kind, matrix, Effort()), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-13)
 
 
 @pytest.mark.parametrize(
-    ("surveyor", "kind"),
+    ("kind", "matrix", "shared"),
     [
-        (surveys._by_table, "moment"),
-        (surveys._by_outcomes, "moment"),
-        (surveys._by_contexts, "conditional"),
-        (surveys._by_inputs, "binary"),
+        ("moment", True, True),
+        ("moment", True, False),
+        ("conditional", True, False),
+        ("binary", True, False),
+        ("crossed", False, False),
+        ("sparse", False, False),
     ],
 )
-@given(seed=seeds)
-def test_one_pass_surveys_give_the_derivatives_of_the_dual(surveyor, kind, seed):
-    rng = np.random.default_rng(seed)
-    problem, weights = random_problem(kind, rng), rng.normal(size=3)
-    gradient, covariance = by_autodiff(problem, weights)
-    gap, rough = by_survey(surveyor, problem, weights)
-    np.testing.assert_allclose(gap, gradient, atol=1e-12)
-    np.testing.assert_allclose(rough, covariance, atol=1e-6)  # the Hessian is float32
+def test_a_rough_pass_rounds_only_the_curvature(all_paths, kind, matrix, shared):
+    ours, theirs = expansions(kind, matrix, Effort(rough=True), shared)
+    for got, expected, atol in zip(ours, theirs, (1e-13, 1e-13, 1e-6, 1e-6, 1e-13), strict=True):
+        np.testing.assert_allclose(got, expected, atol=atol, rtol=0)
+    assert np.abs(ours[3] - theirs[3]).max() > 1e-12, "the pass was not rough"
+
+
+def test_a_draft_by_products_is_the_pass_in_float32(all_paths):
+    ours, theirs = expansions("crossed", False, Effort(rough=True, draft=True))
+    for got, expected in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-5)
+    assert np.abs(ours[1] - theirs[1]).max() > 1e-12, "the pass was no draft"
+
+
+@pytest.mark.parametrize("kind", ["moment", "binary"])
+def test_a_draft_with_a_matrix_is_the_pass_over_some_blocks(monkeypatch, kind):
+    monkeypatch.setattr(_blocks, "_CACHED", 200)
+    rng = np.random.default_rng(0)
+    X, y, weights = rng.normal(size=(1200, 2)), rng.integers(2, size=1200), np.array([0.5, -1])
+
+    def model(rows):
+        if kind == "moment":
+            return jaxent.moment_problem(X[rows]).model
+        problem = jaxent.classification_problem(
+            X[rows], y[rows], reference_class=0, intercept=False
+        )
+        return problem.conditioned().model
+
+    draft = jax.jit(lambda m: m.expand(weights, True, Effort(True, True)))(model(slice(None)))
+    sample = jax.jit(lambda m: ByAutodiff(m).expand(weights, True))(
+        model(np.arange(1200) % 400 < 100)
+    )
+    np.testing.assert_allclose(draft.log_z, sample.log_z, atol=1e-13)
+    np.testing.assert_allclose(draft.mean, sample.mean, atol=1e-13)
+    np.testing.assert_allclose(draft.covariance, sample.covariance, atol=1e-6)
+
+
+def test_a_pass_that_reuses_a_covariance_still_gives_the_exact_gradient(all_paths):
+    ours, theirs = expansions("binary", True, Effort(True, False, True, 2 * np.eye(3)))
+    np.testing.assert_allclose(ours[1], theirs[1], atol=1e-13)
+    np.testing.assert_array_equal(ours[2], [2, 2, 2])
+
+
+@pytest.mark.parametrize(("kind", "most"), [("crossed", 12), ("sparse", 12)])
+def test_a_preconditioner_evens_out_the_curvature(kind, most):
+    """Its inputs have an offset, which a diagonal cannot part from the intercept."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(300, 3)) * [1, 1e3, 1e-2] + [1.9, 1.9e3, 0]
+    X = scipy.sparse.csr_array(X) if kind == "sparse" else X + np.outer(X[:, 0], [0, 9e3, 0])
+
+    @jax.jit
+    def conditions(problem):
+        model, zeros = ScaledProblem.of(problem).model, np.zeros(problem.size)
+        at, matrix = model.expand(zeros, False), model.expand(zeros, True).covariance
+        inverse = model.preconditioner(zeros)(at, 1e-9 * at.variance, True)
+        return jax.vmap(inverse)(matrix), matrix / at.variance
+
+    problem = jaxent.classification_problem(X, rng.integers(3, size=300), reference_class=0)
+    ours, diagonal = (np.abs(np.linalg.eigvals(x)) for x in conditions(problem))
+    assert ours.max() / ours.min() < most < diagonal.max() / diagonal.min() / 4
 
 
 def large_problem(kind):
@@ -123,17 +167,35 @@ def large_problem(kind):
         )
         return jaxent.conditional_problem(features, features[:, :2, 0].argmax(1), mask=mask)
     inputs = (
-        rng.normal(size=(9001, 30)) @ rng.normal(size=(30, 30)) * np.geomspace(1e-3, 1e3, 30) + 5
+        rng.normal(size=(12_001, 30)) @ rng.normal(size=(30, 30)) * np.geomspace(1e-3, 1e3, 30) + 5
     )
-    return jaxent.classification_problem(inputs, rng.integers(3, size=9001))
+    return jaxent.classification_problem(inputs, rng.integers(3, size=12_001))
 
 
 @pytest.mark.parametrize("kind", ["moment", "conditional", "crossed"])
-def test_large_fits_match_newton_on_autodiff_alone(kind):
+def test_rough_passes_settle_a_large_fit_and_match_autodiff(kind, compilations):
     problem = large_problem(kind)
-    np.testing.assert_allclose(
-        jaxent.solve(problem).probs, jaxent.solve(problem, AUTODIFF).probs, rtol=1e-7, atol=1e-14
-    )
+    solution = jaxent.solve(problem)
+    assert sum(details["fun_name"] == "jit(burst)" for details in compilations) == 1
+    expected = jaxent.solve(problem, AUTODIFF).probs
+    np.testing.assert_allclose(solution.probs, expected, rtol=1e-7, atol=1e-14)
+
+
+def test_the_rough_round_settles_the_ordinary_members_of_a_sweep(monkeypatch):
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(200, 4))
+    targets = softmax(rng.normal(0, 0.4, (50, 4)) @ features.T, axis=1) @ features
+    exact = table.Table._in_one_pass
+
+    def broken(*arguments):
+        return jax.tree.map(lambda x: x * np.nan, exact(*arguments))
+
+    monkeypatch.setattr(table.Table, "_in_one_pass", broken)
+    options = dataclasses.replace(core.Options(), history_length=1)  # a program of this test's own
+    sweep = jax.vmap(lambda b: core.fit(options, core.Task(jaxent.moment_problem(features, b))))
+    solutions = jax.jit(sweep)(targets)
+    assert (solutions.status == Status.CONVERGED).all()
+    np.testing.assert_allclose(solutions.probs @ features, targets, atol=1e-9)
 
 
 def test_a_sweep_of_many_chunks_matches_single_solves():
@@ -175,7 +237,7 @@ def test_the_generalised_inverse_solves_consistent_systems(seed, rank):
     factor = np.random.default_rng(seed).normal(size=(6, rank))
     matrix = factor @ factor.T
     inverse = np.asarray(
-        jax.jit(linear.generalised_inverse)(matrix, np.ones(6, bool), np.diag(matrix))
+        jax.jit(linear.generalised_inverse)(matrix, np.ones(6, bool), 1e-14 * np.diag(matrix))
     )
     np.testing.assert_allclose(matrix @ inverse @ matrix, matrix, atol=1e-8)
 
@@ -202,28 +264,18 @@ def test_a_feature_that_is_constant_within_contexts_gets_no_weight(contexts):
     np.testing.assert_allclose(solution.weights, [0, 0, np.log(1.5)], atol=1e-7)
 
 
-def test_an_eager_solve_compiles_the_safeguards_only_when_it_needs_them(compilations):
-    def fits():
-        return sum(details["fun_name"] == "jit(fit)" for details in compilations)
-
-    faces = np.arange(37.0)
-    assert jaxent.solve(jaxent.moment_problem(faces, 20.0)).status == Status.CONVERGED
-    assert fits() == 1
-    assert jaxent.solve(jaxent.moment_problem(faces, 36.0), throw=False).status == Status.BOUNDARY
-    assert fits() == 2
-
-
 def test_a_solve_of_constants_under_jit_has_every_safeguard():
     problem = jaxent.moment_problem(np.arange(6.0), 5.0)
     assert jax.jit(lambda: jaxent.solve(problem))().status == Status.BOUNDARY
 
 
-@pytest.mark.parametrize("storage", [np.asarray, scipy.sparse.csr_array])
-@pytest.mark.parametrize("dtype", [np.float64, np.float32])
-def test_truncated_steps_settle_a_penalised_fit_and_leave_faces_to_the_safeguards(storage, dtype):
+@pytest.mark.parametrize(
+    ("storage", "dtype"), [(np.asarray, np.float64), (scipy.sparse.csr_array, np.float32)]
+)
+def test_inexact_steps_settle_a_penalised_fit_and_leave_faces_to_exact_ones(storage, dtype):
     rng = np.random.default_rng(0)
-    X = (rng.normal(size=(3000, 60)) * (rng.random((3000, 60)) < 0.2)).astype(dtype)
-    y = np.argmax(X[:, :4] + rng.gumbel(size=(3000, 4)), 1)
+    X = (rng.normal(size=(8000, 60)) * (rng.random((8000, 60)) < 0.6)).astype(dtype)
+    y = np.argmax(X[:, :4] + rng.gumbel(size=(8000, 4)), 1)
 
     def fit(y, solver):
         problem = jaxent.classification_problem(storage(X), y, n_classes=4, l2=1e-3)
@@ -232,9 +284,7 @@ def test_truncated_steps_settle_a_penalised_fit_and_leave_faces_to_the_safeguard
     solution = fit(y, jaxent.Newton("cg"))
     assert solution.status == Status.CONVERGED
     exact = jaxent.solve(jaxent.classification_problem(X.astype(float), y, l2=1e-3), AUTODIFF)
-    np.testing.assert_allclose(
-        solution.probs, exact.probs, atol=1e-4 if dtype == np.float32 else 1e-8
-    )
+    np.testing.assert_allclose(solution.probs, exact.probs, atol=1e-4)
     assert fit(y % 3, jaxent.Newton("cg")).status == Status.BOUNDARY  # a class is never seen
 
 

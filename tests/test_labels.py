@@ -109,6 +109,10 @@ def of_weights(f):
 
 
 # For each function: the input to permute, its axis, and the call.
+def family(targets, **options):
+    return jaxent.family_problem(lambda w: w @ w, targets, **options)
+
+
 CALLS = {
     "cross_entropy": divergences(jaxent.cross_entropy),
     "kl_divergence": divergences(jaxent.kl_divergence),
@@ -125,6 +129,10 @@ CALLS = {
     ],
     "pairwise_mutual_information": [
         ("p", 0, lambda d, x: jaxent.pairwise_mutual_information(d.codes, sample_weight=x))
+    ],
+    "family_problem": [
+        ("b", 0, lambda d, x: family(x, names=d.X.columns).targets.lower),
+        ("v", 0, lambda d, x: family(d.b, l2=x).targets.variance),
     ],
     "moment_problem": [
         ("b", 0, lambda d, x: seen(moment(d.X, x))),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -200,8 +201,9 @@ def test_the_estimator_advises_in_its_own_parameters(advice, model):
 
 def test_the_estimator_blames_neither_a_finite_c_nor_a_class_that_keeps_its_probability():
     X, y = load_iris(return_X_y=True)
-    with pytest.warns(ConvergenceWarning, match="float64, lower C"):
-        MaxEntClassifier(C=1e6).fit(X.astype(np.float32), y)
+    with warnings.catch_warnings(action="error"):
+        narrow, wide = (MaxEntClassifier(C=1e6).fit(x, y) for x in (X.astype(np.float32), X))
+    np.testing.assert_allclose(narrow.predict_proba(X), wide.predict_proba(X), atol=1e-4)
     X = np.c_[np.random.default_rng(0).normal(size=60), np.arange(60) == 1]
     model = MaxEntClassifier(np.inf, fit_intercept=False, class_weight={0: 0})
     with pytest.warns(ConvergenceWarning, match="separable"):

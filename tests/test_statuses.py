@@ -158,7 +158,7 @@ def test_choices_that_leave_ties_on_a_face_are_a_boundary(dtype):
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize(("mean", "steps"), [(4.5, 1), (5.9, 3), (6.0, 8), (7.0, 1)])
-def test_a_failed_shortcut_costs_none_of_a_few_steps(dtype, mean, steps):
+def test_rough_passes_cost_none_of_a_few_steps(dtype, mean, steps):
     def fit(mean, **options):
         die = jaxent.moment_problem(np.arange(1, 7, dtype=dtype), mean)
         return jaxent.solve(die, max_steps=steps, throw=False, **options)
@@ -166,4 +166,5 @@ def test_a_failed_shortcut_costs_none_of_a_few_steps(dtype, mean, steps):
     expected = fit(mean, solver=jaxent.Newton("autodiff"))
     for solution in (fit(mean), jax.vmap(fit)(np.array([mean]))):
         assert solution.status == expected.status
-        np.testing.assert_allclose(np.ravel(solution.probs), expected.probs, atol=1e-5)
+        if mean <= 6:  # the last iterate of an infeasible problem means nothing
+            np.testing.assert_allclose(np.ravel(solution.probs), expected.probs, atol=1e-5)

@@ -2,6 +2,7 @@
 
 from jaxent.constructors.classification import classification_problem
 from jaxent.constructors.conditional import conditional_problem
+from jaxent.constructors.family import family_problem
 from jaxent.constructors.moment import moment_problem
 
-__all__ = ["classification_problem", "conditional_problem", "moment_problem"]
+__all__ = ["classification_problem", "conditional_problem", "family_problem", "moment_problem"]

@@ -12,7 +12,7 @@ from jaxent.features.base import FeatureMap, Offsets
 from jaxent.inputs.checks import check_shape, is_code, masses, require
 from jaxent.inputs.labels import Labels
 from jaxent.inputs.matching import checksum
-from jaxent.problem import Layout, Problem, mean_offset
+from jaxent.table_problem import Layout, TableProblem, mean_offset
 
 _FLOAT32, _EXACT = np.dtype(np.float32), {int, np.dtype(np.int64)}
 
@@ -43,7 +43,7 @@ def precision(features: FeatureMap, *others: Any) -> np.dtype:
 
 def assemble(
     features: FeatureMap, offsets: Offsets, dtype: np.dtype, data: Data, goals: Goals
-) -> Problem:
+) -> TableProblem:
     shape, observed, weight = (1, *features.rows)[-2:], data.observed, data.sample_weight
     log_prior = priors.log_prior(data.prior, data.mask, shape, dtype)
     if weight is not None:
@@ -76,7 +76,7 @@ def assemble(
         data.prior is not None,
     )
     offsets = tuple(offset.astype(dtype, copy=False) for offset in offsets)
-    return Problem(
+    return TableProblem(
         features, offsets, log_prior, observed, weight, constraints, eps, layout, from_data, dtype
     )
 

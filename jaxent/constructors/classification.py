@@ -23,7 +23,7 @@ from jaxent.inputs.keys import key, keys
 from jaxent.inputs.labels import Labels, columns_of
 from jaxent.inputs.matching import row_index
 from jaxent.placement import on_automatic_axes
-from jaxent.problem import Problem, mean_offset
+from jaxent.table_problem import TableProblem, mean_offset
 
 
 @on_automatic_axes
@@ -39,7 +39,7 @@ def classification_problem(
     prior: Any = None,
     l2: Any = None,
     l1: Any = None,
-) -> Problem:
+) -> TableProblem:
     """Multinomial logistic regression: P(y|x) ∝ exp(x·W[:-1, y] + W[-1, y]).
 
     The weights have shape `[d + 1, K]`, with the intercept last. The classes, `problem.classes`,

@@ -12,7 +12,7 @@ from jaxent.features.base import FeatureMap
 from jaxent.features.combined import as_map
 from jaxent.features.per_feature import FeatureOrder
 from jaxent.placement import on_automatic_axes
-from jaxent.problem import Problem
+from jaxent.table_problem import TableProblem
 
 
 @on_automatic_axes
@@ -27,7 +27,7 @@ def conditional_problem(
     prior: Any = None,
     l2: Any = None,
     l1: Any = None,
-) -> Problem:
+) -> TableProblem:
     """A model P(y|x) ∝ q(y|x)·exp(w·f(x, y)) for N contexts of Y candidates each.
 
     Args:
@@ -59,10 +59,10 @@ def conditional_problem(
 
 def of_candidates(
     features: FeatureMap, groups: Any, given: Data, goals: Goals, dtype: np.dtype | None = None
-) -> Problem:
+) -> TableProblem:
     """The problem for data as the user gave it."""
 
-    def build(features: FeatureMap, data: Data) -> Problem:
+    def build(features: FeatureMap, data: Data) -> TableProblem:
         chosen = precision(features, goals.targets, data.prior) if dtype is None else dtype
         features, offsets = features.prepared(chosen, data.mask, True)
         return assemble(features, offsets, chosen, data, goals)

@@ -9,7 +9,7 @@ from jaxent.constructors.targets import arranged_goals
 from jaxent.features.combined import as_map
 from jaxent.features.per_feature import FeatureOrder
 from jaxent.placement import on_automatic_axes
-from jaxent.problem import Problem
+from jaxent.table_problem import TableProblem
 
 
 @on_automatic_axes
@@ -21,7 +21,7 @@ def moment_problem(
     prior: Any = None,
     l2: Any = None,
     l1: Any = None,
-) -> Problem:
+) -> TableProblem:
     """The distribution over n outcomes that is closest to a prior, given some moments.
 
     Args:

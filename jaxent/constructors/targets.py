@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxent._arrays import Array, is_traced, namespace
+from jaxent._float64 import remainder
 from jaxent.constraints import Constraints
 from jaxent.features.base import FeatureMap
 from jaxent.features.per_feature import FeatureOrder, is_labelled
@@ -55,10 +57,17 @@ def _is_pieces(targets: Any) -> bool:
 
 def _size(targets: Any) -> int:
     if isinstance(targets, Constraints):
-        return max(_size(field) for field in vars(targets).values() if field is not None)
+        return max(_size(field) for field in (*targets.ends, targets.variance))
     if isinstance(targets, Mapping) or _is_pieces(targets):
         return sum(map(_size, targets.values() if isinstance(targets, Mapping) else targets))
     return len(targets) if frames.is_series(targets) else numbers(targets, "targets").size
+
+
+def shape_of_targets(targets: Any) -> tuple[int, ...]:
+    if isinstance(targets, Constraints):
+        return np.broadcast_shapes(*map(shape_of_targets, (*targets.ends, targets.variance)))
+    flat = isinstance(targets, Mapping) or frames.is_series(targets) or _is_pieces(targets)
+    return (_size(targets),) if flat else numbers(targets, "targets").shape
 
 
 def _joined(targets: Any) -> Any:
@@ -114,17 +123,22 @@ def build_constraints(
         lower, upper = xp.where(off, -np.inf, ends[0]), xp.where(off, np.inf, ends[1])
         variance = namespace(variance).where(off, 0, variance)
     if upper is None:
-        lower = (finite(lower, "targets") - origin).astype(dtype)
+        lower = finite(lower, "targets") - origin
     else:
         ok = (lower <= upper) & (lower < np.inf) & (upper > -np.inf)
         complaint = (
             "= {} is above its upper bound, or a bound is NaN or infinite on the wrong side."
         )
         lower = require(ok, lower, "the lower bound", complaint)
-        lower, upper = (lower - origin).astype(dtype), (upper - origin).astype(dtype)
+        lower, upper = lower - origin, upper - origin
     if width is not None:
         lower, upper = lower - width, (lower if upper is None else upper) + width
     if is_traced(variance):
         # Bounds would slow every sweep over a penalty, so the largest float stands for infinity.
         variance = variance.clip(max=np.finfo(dtype).max)
-    return Constraints(lower, upper, variance)
+    ends = (lower, upper)
+    lost = None
+    if dtype == np.float32 and not is_traced(ends) and isinstance(lower, np.ndarray):
+        lost = jax.tree.map(lambda end: remainder(np.asarray(end, float), dtype), ends)
+    lower, upper = jax.tree.map(lambda end: end.astype(dtype), ends)
+    return Constraints(lower, upper, variance, lost)

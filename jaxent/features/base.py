@@ -15,6 +15,8 @@ from jaxent.inputs.labels import Labels
 Entrywise = Callable[[jax.Array], jax.Array]
 # Consecutive blocks of columns, each [contexts or 1, columns].
 Offsets = tuple[Array, ...]
+# (probs, the features' variances, what is added to those, the free weights) -> a linear function
+Inverse = Callable[[Array, Array, Array, Array], Callable[[Array], jax.Array]]
 
 
 class FeatureMap:
@@ -81,6 +83,26 @@ class FeatureMap:
         """Whether the map is one array, or one crossed with classes. Those have `covariance`."""
         return False
 
+    @property
+    def prefers_matrix(self) -> bool:
+        """Whether forming the covariance is cheaper than conjugate gradients."""
+        return self.size <= 8 or (self.size <= 512 and self.size * self.work <= 2e7)
+
+    @property
+    def gains_from_float32(self) -> bool:
+        """Whether products are much faster in float32."""
+        return self.is_dense
+
+    @property
+    def hides_ties(self) -> bool:
+        """Whether a variance can vanish while the likely outcomes' features do not."""
+        return True
+
+    @property
+    def intercepts(self) -> Array:
+        """Which features are a constant for one outcome."""
+        return False
+
     def scores(self, weights: Array) -> jax.Array:
         """The product with weights `[size, ...]`, flat over the rows: `[rows, ...]`."""
         raise NotImplementedError
@@ -111,9 +133,25 @@ class FeatureMap:
             second - self.moments(probs[0]) ** 2, jnp.finfo(probs.dtype).eps * second
         )
 
-    def covariance(self, shares: Array, probs: Array) -> jax.Array:
-        """Σ p̃(x) Cov f as a matrix, for probabilities `[N, Y]`."""
+    def covariance(self, shares: Array, probs: Array, dtype: Any) -> jax.Array:
+        """Σ p̃(x) Cov f as a matrix, for probabilities `[N, Y]`, multiplied out in `dtype`."""
         raise NotImplementedError
+
+    def by_rows(self) -> tuple[Array, Callable[[Array], "FeatureMap"]]:
+        """A dense map's array, with the first axis of `rows`; and the map of a block of that."""
+        raise NotImplementedError
+
+    def preconditioner(self, shares: Array, penalty: Array) -> Inverse:
+        """A cheap approximate inverse of the covariance, for conjugate gradients."""
+        return lambda probs, variance, added, free: lambda r: r * free / (variance + added)
+
+    def in_scale(self) -> Self:
+        """The same map, with the factors of `rescaled` multiplied into its stored entries."""
+        return self
+
+    def padded(self, count: int) -> Self | None:
+        """On the host, with the first axis of `rows` made up to `count`; None if it cannot be."""
+        return None
 
     def prepared(self, dtype: np.dtype, mask: Array | None, anchor: bool) -> tuple[Self, Offsets]:
         """The checked map in `dtype`, less any large offsets if `anchor`; and those offsets."""
@@ -129,6 +167,16 @@ def bernoulli_variances(shares: Array, probs: Array) -> jax.Array:
     top = probs > 0.75
     rest = row_sums(jnp.where(top, 0, probs))
     return shares[:, None] * probs * jnp.where(top, rest, 1 - probs)
+
+
+def padded_rows(array: Array | None, rows: int, count: int) -> Array | None:
+    """An array that is flat over so many rows, with the first repeated up to `count`."""
+    if array is None:
+        return None
+    table = np.asarray(array).reshape(rows, -1)
+    longer = np.empty((count, table.shape[1]), table.dtype)
+    longer[:rows], longer[rows:] = table, table[0]
+    return longer.reshape(-1, *array.shape[1:])
 
 
 def shape_of_rows(count: int, n_outcomes: int | None) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import Array, namespace, pytree, static
-from jaxent.features.base import Entrywise, FeatureMap, Offsets, lanes
+from jaxent.features.base import Entrywise, FeatureMap, Offsets, lanes, padded_rows
 from jaxent.inputs import frames
 from jaxent.inputs.arrays import numbers
 from jaxent.inputs.categories import (
@@ -66,13 +66,15 @@ class Categorical(FeatureMap):
     def scores(self, weights: Array) -> jax.Array:
         # Reading from copies of the weights makes the transpose add in lanes.
         copies = lanes(self.codes.size, self.size, weights.dtype)
-        table = jnp.broadcast_to(weights, (copies, *weights.shape))
-        lane = jnp.arange(len(self.codes)) % copies
+        table = jnp.broadcast_to(weights, (copies, *weights.shape)).reshape(-1, *weights.shape[1:])
+        lane = jnp.arange(len(self.codes), dtype=np.int32)[:, None] % copies
+        terms = table.at[self.codes + lane * self.size].get(mode="promise_in_bounds")
         values = self.values.reshape(*self.values.shape, *[1] * (weights.ndim - 1))
-        return sum(
-            values[:, c].astype(weights.dtype) * table[lane, self.codes[:, c]]
-            for c in range(self.codes.shape[1])
-        )  # type: ignore[return-value]
+        return (values.astype(weights.dtype) * terms).sum(1)
+
+    def padded(self, count: int) -> Self:
+        codes, values = (padded_rows(x, self.rows[0], count) for x in (self.codes, self.values))
+        return dataclasses.replace(self, codes=codes, values=values, rows=(count, *self.rows[1:]))
 
     def entrywise(self, function: Entrywise) -> Self:
         return dataclasses.replace(self, values=function(jnp.asarray(self.values, jnp.float32)))

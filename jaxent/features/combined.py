@@ -107,6 +107,10 @@ class Concatenation(FeatureMap):
     def variances(self, shares: Array, probs: Array) -> jax.Array:
         return jnp.concatenate([part.variances(shares, probs) for part in self.parts])
 
+    def padded(self, count: int) -> Self | None:
+        parts: Any = tuple(part.padded(count) for part in self.parts)
+        return None if None in parts else type(self)(parts)
+
     def prepared(self, dtype: np.dtype, mask: Array | None, anchor: bool) -> tuple[Self, Offsets]:
         parts, offsets = zip(*(p.prepared(dtype, mask, anchor) for p in self.parts), strict=True)
         return type(self)(parts), sum(offsets, ())

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -10,7 +11,9 @@ import numpy as np
 
 from jaxent._arrays import Array, dot, pytree, static
 from jaxent._blocks import sum_over_blocks
-from jaxent.features.base import Entrywise, FeatureMap, Offsets, bernoulli_variances
+from jaxent.features.base import Entrywise, FeatureMap, Inverse, Offsets, bernoulli_variances
+from jaxent.features.dense import gram
+from jaxent.features.preconditioners import for_classes
 from jaxent.inputs.labels import Labels
 
 
@@ -45,6 +48,23 @@ class Crossed(FeatureMap):
     @property
     def is_dense(self) -> bool:
         return self.inputs.is_dense
+
+    @property
+    def prefers_matrix(self) -> bool:
+        one_score = self.is_dense and self.weight_shape[1] == 1
+        return self.inputs.prefers_matrix if one_score else super().prefers_matrix
+
+    @property
+    def gains_from_float32(self) -> bool:
+        return self.is_dense or self.n_classes > 2
+
+    @property
+    def hides_ties(self) -> bool:
+        return False
+
+    @property
+    def intercepts(self) -> Array:
+        return np.arange(self.size) >= self.inputs.size * self.weight_shape[1]
 
     @property
     def work(self) -> int:
@@ -122,12 +142,26 @@ class Crossed(FeatureMap):
         unit = None if self.unit is None else function(jnp.asarray(self.unit))
         return dataclasses.replace(self, inputs=self.inputs.entrywise(function), unit=unit)
 
+    def by_rows(self) -> tuple[Array, Callable[[Array], "Crossed"]]:
+        rows, with_rows = self.inputs.by_rows()
+        return rows, lambda block: dataclasses.replace(self, inputs=with_rows(block))
+
+    def preconditioner(self, shares: Array, penalty: Array) -> Inverse:
+        return for_classes(self, shares, penalty)
+
+    def in_scale(self) -> Self:
+        return dataclasses.replace(self, inputs=self.inputs.in_scale())
+
+    def padded(self, count: int) -> Self | None:
+        inputs = self.inputs.padded(count)
+        return None if inputs is None else dataclasses.replace(self, inputs=inputs, classes=None)
+
     def variances(self, shares: Array, probs: Array) -> jax.Array:
         mass = self.free_columns(bernoulli_variances(shares, probs))
         slopes = self.inputs.moments_of_squares(mass).ravel()
         return slopes if self.unit is None else jnp.append(slopes, mass.sum(0) * self.unit**2)
 
-    def covariance(self, shares: Array, probs: Array) -> jax.Array:
+    def covariance(self, shares: Array, probs: Array, dtype: Any) -> jax.Array:
         """Σ p̃(x)·x xᵀ ⊗ (diag P − P Pᵀ), for dense inputs with no anchor."""
         inputs: Any = self.inputs
         size, classes = self.weight_shape
@@ -139,14 +173,12 @@ class Crossed(FeatureMap):
             def by_class(table: Array) -> jax.Array:
                 return (x[..., None] * self.free_columns(table)[:, None]).reshape(len(x), -1)
 
-            within = dot(by_class(bernoulli_variances(shares, probs)).T, x).reshape(
-                size, -1, size, 1
-            )
+            variances = bernoulli_variances(shares, probs)
             if classes == 1:
-                return within
-            between = dot(by_class(probs).T, by_class(shares[:, None] * probs)).reshape(
-                self.weight_shape * 2
-            )
+                return gram(by_class(jnp.sqrt(variances)), dtype)
+            within = dot(by_class(variances).T, x).reshape(size, -1, size, 1)
+            between = gram(by_class(jnp.sqrt(shares)[:, None] * probs), dtype)
+            between = between.reshape(self.weight_shape * 2)
             return jnp.where(jnp.eye(classes, dtype=bool)[:, None], within, -between)
 
         total = sum_over_blocks(summand, inputs.values, shares, probs)

@@ -12,7 +12,17 @@ import numpy as np
 
 from jaxent._arrays import HIGHEST, Array, dot, namespace, pytree, static, unfused
 from jaxent._blocks import all_blocks, grouped, row_sample, sum_over_blocks, sum_over_groups
-from jaxent.features.base import Entrywise, FeatureMap, Offsets, as_names, is_offset, shape_of_rows
+from jaxent._compiled import compiled
+from jaxent._float64 import joined, loses_digits, remainder, widen
+from jaxent.features.base import (
+    Entrywise,
+    FeatureMap,
+    Offsets,
+    as_names,
+    is_offset,
+    padded_rows,
+    shape_of_rows,
+)
 from jaxent.inputs.arrays import as_real, to_host_if_small
 from jaxent.inputs.checks import finite, require
 from jaxent.inputs.labels import Labels, columns_of, index_of
@@ -29,6 +39,7 @@ class Dense(FeatureMap):
         headers: The columns of the frame that was read.
         long: Whether that was a long table, cut into sets of equal size.
         outcomes: The candidates, if a level of that table's index lists the same in every set.
+        remainder: What the values lost when they were narrowed to float32.
     """
 
     values: Array
@@ -39,6 +50,7 @@ class Dense(FeatureMap):
     long: bool = static(default=False)
     row_labels: Labels | None = static(default=None)
     outcomes: Labels | None = static(default=None)
+    remainder: Array | None = None
 
     @property
     def names(self) -> tuple[str, ...] | None:  # type: ignore[override]
@@ -63,6 +75,32 @@ class Dense(FeatureMap):
     @property
     def is_dense(self) -> bool:
         return True
+
+    @property
+    def work(self) -> int:
+        return math.prod(self.rows) * (self.size + 1)
+
+    @property
+    def prefers_matrix(self) -> bool:
+        return self.size <= 256 or (self.size <= 2048 and self.size * self.work <= 1e10)
+
+    def widened(self) -> Self:
+        values, scale = joined(self.values, self.remainder), widen(self.scale)
+        return dataclasses.replace(self, values=values, scale=scale, remainder=None)
+
+    def by_rows(self) -> tuple[Array, Callable[[Array], "Dense"]]:
+        def with_rows(block: Array) -> Dense:
+            rows = (len(block), *self.rows[1:])
+            return Dense(block.reshape(-1, self.size), rows, scale=self.scale)
+
+        return self.values.reshape(self.rows[0], -1), with_rows
+
+    def in_scale(self) -> Self:
+        return dataclasses.replace(self, values=self.matrix, scale=None)
+
+    def padded(self, count: int) -> "Dense":
+        values, lost = (padded_rows(x, self.rows[0], count) for x in (self.values, self.remainder))
+        return Dense(values, (count, *self.rows[1:]), remainder=lost)
 
     @property
     def matrix(self) -> jax.Array:
@@ -117,15 +155,16 @@ class Dense(FeatureMap):
 
         def outcomes(fresh: Array, values: Array, probs: Array) -> jax.Array:
             block = dataclasses.replace(self, values=values)
-            return summand((jnp.sqrt(probs) * fresh)[:, None] * (block.matrix - means))
+            root = jnp.sqrt(probs if isinstance(fresh, np.ndarray) else probs * fresh)
+            return summand(root[:, None] * (block.matrix - means))
 
         return sum_over_blocks(outcomes, self.values, probs[0])
 
     def variances(self, shares: Array, probs: Array) -> jax.Array:
         return self._over_deviations(lambda rows: jnp.square(rows).sum(0), shares, probs)
 
-    def covariance(self, shares: Array, probs: Array) -> jax.Array:
-        return self._over_deviations(lambda rows: dot(rows.T, rows), shares, probs)
+    def covariance(self, shares: Array, probs: Array, dtype: Any) -> jax.Array:
+        return self._over_deviations(functools.partial(gram, dtype=dtype), shares, probs)
 
     def rescaled(self, dtype: np.dtype) -> tuple[Self, jax.Array]:
         largest = jnp.abs(jax.lax.stop_gradient(row_sample(self.values))).max(0)
@@ -134,14 +173,15 @@ class Dense(FeatureMap):
         # Not `ldexp`, which JAX expands after tracing, when an x64 scope may have closed.
         powers = jnp.asarray(2.0 ** np.arange(limit, -limit - 1, -1), largest.dtype)
         scale = powers[exponent.clip(-limit, limit).astype(np.int32) + limit]
-        return dataclasses.replace(self, scale=scale), scale
+        scaled = dataclasses.replace(self, scale=scale)
+        return scaled.in_scale() if self.values.size <= 2**18 else scaled, scale  # a cheap copy
 
     def prepared(self, dtype: np.dtype, mask: Array | None, anchor: bool) -> tuple[Self, Offsets]:
         given = self.values.reshape(-1, self.rows[-1], self.size)
         copy = _copy_on_host if namespace(given, mask) is np else _copy_on_device
         if copy is _copy_on_device and isinstance(given, np.ndarray):
             given = given.copy()  # JAX may read it after the call has returned
-        values, offsets, ok = copy(given, mask, dtype, anchor)
+        values, lost, offsets, ok = copy(given, mask, dtype, anchor)
         if not isinstance(ok, jax.core.Tracer) and not ok:
             shown = np.asarray(given) if mask is None else np.where(mask[..., None], given, 0)
             shown = finite(shown.reshape(*self.rows, -1), "features", self.names)
@@ -151,8 +191,8 @@ class Dense(FeatureMap):
             )
         if isinstance(values, np.ndarray) and values.size > 2**16:
             with jax.ensure_compile_time_eval():
-                values = jax.device_put(values)
-        return dataclasses.replace(self, values=values, row_labels=None), (offsets,)
+                values, lost = jax.device_put((values, lost))
+        return dataclasses.replace(self, values=values, remainder=lost, row_labels=None), (offsets,)
 
 
 def dense(values: Any, *, n_outcomes: int | None = None, names: Any = None) -> Dense:
@@ -192,6 +232,12 @@ def dense_view(values: Any, n_outcomes: int | None = None, names: Any = None) ->
         row_labels=index,
         outcomes=index.of_long_table(rows)[1] if long and index else None,
     )
+
+
+def gram(rows: Array, dtype: Any) -> jax.Array:
+    """rowsᵀ·rows, multiplied out in `dtype`."""
+    narrow = rows.astype(dtype)
+    return dot(narrow.T, narrow).astype(rows.dtype)
 
 
 def _split_product(mass: Array, values: Array) -> jax.Array:
@@ -245,35 +291,43 @@ def _offsets(values: Array, mask: Array | None, anchor: bool) -> Array:
 
 
 def _copy_on_host(given: Array, mask: Array | None, dtype: np.dtype, anchor: bool) -> tuple:
-    """The flat values less their offsets, the offsets, and whether every value is finite."""
+    """The flat values less their offsets, their remainders, the offsets, and if all are finite."""
+    flat = (-1, given.shape[-1])
     with np.errstate(all="ignore"):
         offsets = _offsets(given, mask, anchor)
         if given.size <= 2**12 and mask is None:
-            values = (given - offsets[:, None]).astype(dtype, copy=False)
-            return values.reshape(-1, given.shape[-1]), offsets, np.isfinite(values).all()
+            exact = (given - offsets[:, None]).reshape(flat)
+            values = exact.astype(dtype, copy=False)
+            lost = remainder(exact, dtype) if loses_digits(given, dtype) else None
+            return values, lost, offsets, np.isfinite(values).all()
     values = _aligned_empty(given.shape, dtype)
+    lost = _aligned_empty(given.shape, dtype) if loses_digits(given, dtype) else None
     shift = np.broadcast_to(offsets[:, None], given.shape) if offsets.any() else None
     axis = int(len(given) == 1)
 
     def copy(rows: slice) -> bool:
         block = (slice(None),) * axis + (rows,)
         with np.errstate(all="ignore"):
-            values[block] = given[block] if shift is None else given[block] - shift[block]
+            values[block] = exact = given[block] if shift is None else given[block] - shift[block]
+            if lost is not None:
+                np.subtract(exact, values[block], out=lost[block], casting="unsafe")
         if mask is not None:
             values[block][~mask[block]] = 0
+            if lost is not None:
+                lost[block][~mask[block]] = 0
         return bool(np.isfinite(values[block]).all())
 
     ok = all_blocks(copy, given.shape[axis], given.size // given.shape[axis])
-    return values.reshape(-1, given.shape[-1]), offsets, ok
+    return values.reshape(flat), None if lost is None else lost.reshape(flat), offsets, ok
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@functools.partial(compiled, static_argnums=(2, 3))
 def _copy_on_device(given: Array, mask: Array | None, dtype: np.dtype, anchor: bool) -> tuple:
     offsets = jax.lax.stop_gradient(_offsets(given, mask, anchor))
     values = (given - offsets[:, None]).astype(dtype)
     values = values if mask is None else jnp.where(mask[..., None], values, 0)
     ok = jnp.isfinite(values)
-    return jnp.where(ok, values, jnp.nan).reshape(-1, given.shape[-1]), offsets, ok.all()
+    return jnp.where(ok, values, jnp.nan).reshape(-1, given.shape[-1]), None, offsets, ok.all()
 
 
 def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

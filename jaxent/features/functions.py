@@ -39,7 +39,9 @@ class Evaluated(Dense):
 
 
 _STATIC = [field.name for field in dataclasses.fields(Dense) if field.metadata.get("static")]
-jax.tree_util.register_dataclass(Evaluated, ["values", "scale"], _STATIC, drop_fields=["recipe"])
+jax.tree_util.register_dataclass(
+    Evaluated, ["values", "scale", "remainder"], _STATIC, drop_fields=["recipe"]
+)
 
 
 def from_functions(

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import Array, pytree
+from jaxent._float64 import joined, remainder
 from jaxent.features.base import lanes
 
 _WIDTHS = np.array(list(itertools.product((0, 1, 2, 4, 8, 12, 16), (2, 4, 8))))  # head, tail
@@ -30,6 +31,7 @@ class Pieces:
     columns: Array  # [width, pieces]
     values: Array
     owners: Array  # [pieces]: the row of each
+    remainder: tuple[Array, Array] | None = None  # what both lost when narrowed to float32
 
     @property
     def n_rows(self) -> int:
@@ -45,7 +47,18 @@ class Pieces:
             self,
             head_values=function(self.head_values, np.s_[:], self.head_columns),
             values=function(self.values, self.owners[..., None, :], self.columns),
+            remainder=None,
         )
+
+    def narrowed(self, dtype: np.dtype) -> Self:
+        both = self.head_values, self.values
+        lost: Any = tuple(remainder(x, dtype) for x in both)
+        narrow = self.mapped(lambda values, *_: values.astype(dtype, copy=False))
+        return narrow if lost[0] is None else dataclasses.replace(narrow, remainder=lost)
+
+    def widened(self) -> Self:
+        head, rest = map(joined, (self.head_values, self.values), self.remainder or (None, None))
+        return dataclasses.replace(self, head_values=head, values=rest, remainder=None)
 
     def to_csr(self, n_columns: int) -> Any:
         """The matrix again, if it is on the host. Whoever gave it has SciPy."""

@@ -87,11 +87,10 @@ class Sparse(FeatureMap):
         shift = not isinstance(offsets, np.ndarray) or offsets.any()
 
         def convert(values: Array, feature: Array) -> Array:
-            shifted = values - (values != 0) * offsets[feature] if shift else values
-            return shifted.astype(dtype, copy=False)
+            return values - (values != 0) * offsets[feature] if shift else values
 
         converted = self._with_values(convert)
-        pieces = (converted.by_row, converted.by_column)
+        pieces = (converted.by_row.narrowed(dtype), converted.by_column.narrowed(dtype))
         if self.sharding is not None:
             pieces = jax.tree.map(self._placed, pieces)
         zeros = np.zeros(self.size, dtype)

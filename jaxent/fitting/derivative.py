@@ -1,144 +1,151 @@
 """Derivatives of a solution, from its optimality condition and for any solver.
 
-On the weights that are free to move, bound − v·w − E f = 0. So a change in the problem moves
-them by dw = (Cov f + V)⁻¹·∂(bound − v·w − E f).
+On the weights that are free to move, bound − v·w − ∇A = 0. So a change in the problem moves
+them by dw = (∇²A + V)⁻¹·∂(bound − v·w − ∇A). That solve is in float64, whatever the x64 setting.
 """
 
-import dataclasses
 import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from jaxent._arrays import Array, dot, pytree
-from jaxent.features.dense import Dense
+from jaxent._arrays import Array, dot
+from jaxent._compiled import numpy_rules
+from jaxent._float64 import joined, widen, with_x64
+from jaxent.problem import Problem
 from jaxent.solvers import linear
-from jaxent.solvers.newton import prefers_matrix
-from jaxent.solvers.preconditioners import preconditioner
-from jaxent.solvers.standard import Standard
-from jaxent.solvers.surveys import fits_table, product_table
+from jaxent.solvers.loop import Status
+from jaxent.solvers.scaled import EPS, Precision, ScaledProblem
+
+_MOST_ERROR = 1e-2  # a derivative that rounding may have changed by more is NaN
 
 
-@pytree
-class Optimum:
-    """The differentiable results, in standard units."""
+class Optimum(NamedTuple):
+    """The results that have derivatives."""
 
     weights: Array
-    probs: Array
+    probs: Array | None
     moments: Array
     dual: Array
     divergence: Array
 
     @classmethod
-    def known(cls, problem: Standard, weights: Array, shortfall: Array, dual: Array) -> "Optimum":
-        """From what the search computed. Unless `probs` is used, no outcome is touched again."""
-        divergence = dual - problem.constraints.reward(weights) - dot(weights, shortfall)
+    def at(cls, weights: Array, problem: Problem) -> "Optimum":
+        """For conditioned weights, by the definitions."""
+        given, shape = problem.conditioned(), problem.weight_shape
+        log_z, mean = jax.value_and_grad(given.model.log_partition)(weights)
         return cls(
-            weights, problem.softmax(weights)[1], problem.origin - shortfall, dual, divergence
+            problem.canonical(problem.from_conditioned(weights)).reshape(shape),
+            problem.fitted_probs(given.model, weights),
+            problem.moments_from_conditioned(mean + given.origin).reshape(shape),
+            given.constraints.reward(weights) - log_z - given.constant,
+            dot(weights, mean) - log_z - given.constant,
         )
-
-    @classmethod
-    def at(cls, weights: Array, problem: Standard) -> "Optimum":
-        _, probs, log_z = problem.softmax(weights)
-        return cls.known(problem, weights, problem.shortfall(probs), problem.dual(weights, log_z))
 
 
 @jax.custom_jvp
-def differentiable(problem: Standard, found: tuple[Array, Array, Array], solved: Array) -> Optimum:
-    """The optimum for the weights, shortfall and dual that a search found."""
-    return Optimum.known(problem, *found)
+def differentiable(problem: Problem, found: Optimum, exact: tuple, status: Array) -> Optimum:
+    """What a search found. `exact` holds its conditioned weights and their remainder."""
+    return found
+
+
+@jax.custom_jvp
+def _conditioned_weights(problem: Problem, exact: tuple, status: Array) -> Array:
+    return jnp.where(status <= Status.BOUNDARY, exact[0], 0)
+
+
+def _as_function(problem: Problem, tangent: Problem, status: Array) -> tuple[Any, dict, dict]:
+    """The problem as a function of the leaves that vary; those leaves; and their changes."""
+    leaves, structure = jax.tree.flatten(problem)
+    changes = dict(enumerate(jax.tree.leaves(tangent)))
+    changes = {i: change for i, change in changes.items() if not isinstance(change, SymbolicZero)}
+
+    def problem_at(inputs: dict[int, Array]) -> Problem:
+        varied = jax.tree.unflatten(structure, [inputs.get(i, x) for i, x in enumerate(leaves)])
+        return varied.harmless(status <= Status.BOUNDARY)
+
+    return problem_at, {i: leaves[i] for i in changes}, changes
 
 
 @functools.partial(differentiable.defjvp, symbolic_zeros=True)
-def _rule(primals: tuple, tangents: tuple) -> tuple[Optimum, Optimum]:
-    given, found, solved = primals
-    optimum = differentiable(*primals)
-    leaves, structure = jax.tree.flatten(given)
-    changes = {
-        i: t for i, t in enumerate(jax.tree.leaves(tangents[0])) if not isinstance(t, SymbolicZero)
-    }
-    inputs = {i: leaves[i] for i in changes}
+@numpy_rules()
+def _rates(primals: tuple, tangents: tuple) -> tuple[Optimum, Optimum]:
+    problem, _, exact, status = primals
+    problem_at, inputs, changes = _as_function(problem, tangents[0], status)
 
-    def problem_at(inputs: dict[int, Array]) -> Standard:
-        problem = jax.tree.unflatten(
-            structure, [inputs.get(i, leaf) for i, leaf in enumerate(leaves)]
-        )
-        return _harmless(problem, solved)
+    def optimum(inputs: dict[int, Array]) -> Optimum:
+        varied = problem_at(inputs)
+        return Optimum.at(_conditioned_weights(varied, exact, status), varied)
 
-    weights = jnp.where(solved, optimum.weights, 0)
-    free = (weights != 0) | ~problem_at(inputs).constraints.has_kink
+    return differentiable(*primals), jax.jvp(optimum, (inputs,), (changes,))[1]
 
-    def condition(inputs: dict[int, Array]) -> jax.Array:
-        problem = problem_at(inputs)
-        constraints = problem.constraints
+
+@functools.partial(_conditioned_weights.defjvp, symbolic_zeros=True)
+@numpy_rules()
+def _movement(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    problem, exact, status = primals
+    problem_at, inputs, changes = _as_function(problem, tangents[0], status)
+    weights = _conditioned_weights(*primals)
+    free = (weights != 0) | ~problem.conditioned().constraints.has_kink
+
+    def condition(weights: Array, inputs: dict[int, Array]) -> jax.Array:
+        model, constraints, *_ = problem_at(inputs).conditioned()
         bound = constraints.bound(weights)
         if constraints.upper is not None:  # bounds that meet move as one
-            bound = jnp.where(
-                (weights == 0) & free, (constraints.lower + constraints.upper) / 2, bound
-            )
-        shortfall = problem.shortfall(problem.softmax(weights)[1])
-        return jnp.where(free, bound - constraints.variance * weights + shortfall, 0)
+            bound = jnp.where((weights == 0) & free, sum(constraints.ends) / 2, bound)
+        mean = jax.grad(model.log_partition)(weights)
+        return jnp.where(free, bound - constraints.variance * weights - mean, 0)
 
-    force = jax.jvp(condition, (inputs,), (changes,))[1]
-    movement = _solve_curvature(problem_at(inputs), weights, free, force)
-    rates = jax.jvp(
-        lambda w, inputs: Optimum.at(w, problem_at(inputs)), (weights, inputs), (movement, changes)
-    )[1]
-    return optimum, rates
+    def curvature(vector: Array) -> jax.Array:
+        return -jax.jvp(lambda w: condition(w, inputs), (weights,), (vector * free,))[1]
 
-
-def _harmless(problem: Standard, solved: Array) -> Standard:
-    """Stand in for a failed member, whose NaN would reach the gradient of a whole sweep."""
-
-    def finite(leaf: Array) -> Array:
-        return (
-            jnp.where(jnp.isnan(leaf), 0, leaf)
-            if jnp.issubdtype(leaf.dtype, jnp.floating)
-            else leaf
-        )
-
-    rest = jax.tree.map(lambda leaf: jnp.where(solved, leaf, 1), problem)
-    return dataclasses.replace(rest, features=jax.tree.map(finite, problem.features))
+    solve = with_x64(functools.partial(_solve, Precision.of(problem)))
+    fixed = jax.lax.stop_gradient((problem, exact, free, status))
+    force = jax.jvp(functools.partial(condition, weights), (inputs,), (changes,))[1]
+    return weights, jax.lax.custom_linear_solve(
+        curvature, force, lambda _, rhs: solve(*fixed, rhs), symmetric=True
+    )
 
 
-def _solve_curvature(problem: Standard, weights: Array, free: Array, force: Array) -> jax.Array:
-    probs, softness = problem.softmax(weights)[1], problem.constraints.variance
-
-    def product(vector: Array) -> jax.Array:
-        vector = vector * free
-        return (problem.covariance_product(probs, vector) + softness * vector) * free
-
-    fixed, fixed_probs = jax.lax.stop_gradient((problem, probs))
-    if prefers_matrix(problem.features):
-        covariance, magnitude = _covariance(fixed, fixed_probs)
-        added = fixed.constraints.variance
-        inverse = linear.generalised_inverse(covariance + jnp.diag(added), free, magnitude + added)
-
-        def solve(product: linear.Linear, rhs: Array) -> jax.Array:
-            return dot(inverse, rhs)
+def _solve(
+    precision: Precision, given: Problem, exact: tuple, free: Array, status: Array, force: Array
+) -> jax.Array:
+    problem = ScaledProblem.of(widen(given), precision)
+    model, penalty, size = problem.model, problem.constraints.variance, problem.size
+    matrix, eps = model.prefers_matrix(size), float(np.finfo(precision.dtype).eps)
+    at = model.expand(joined(*exact) / problem.scale, matrix)
+    rhs = jnp.where(free, joined(force, None) * problem.scale, 0)
+    variance = jnp.maximum(at.variance, 0) + penalty
+    redundant = problem.redundancy(at)
+    rounding = 8 * size**0.5 * model.eps * variance + at.ridge + redundant
+    if matrix:
+        hessian = at.covariance + jnp.diag(penalty)
+        inverse = linear.generalised_inverse(hessian, free, rounding)
+        movement = dot(inverse, rhs)
+        # A direction that the matrix left out must really have no variance.
+        probe = jnp.where(free & (variance > 0), np.cos(np.arange(size)) / jnp.sqrt(variance), 0)
+        null = jnp.where(jnp.diagonal(inverse) == 0, probe, 0)
+        null -= dot(inverse, dot(hessian, null))
+        leak = model.along(at, null, at.log_z)[0] + dot(penalty * null, null)
+        right = leak <= dot(100 * redundant + 1e-20 * variance + at.ridge, null**2)
+        if model.eps > EPS:  # which float32 arithmetic cannot show, so nothing may ask about it
+            right &= jnp.abs(dot(null, rhs)) <= _MOST_ERROR * dot(jnp.abs(null), jnp.abs(rhs))
+        right |= status != Status.CONVERGED
     else:
-        variance = fixed.features.variances(fixed.shares, fixed_probs)
-        added = fixed.constraints.variance + jnp.where(variance > 0, fixed.eps * variance, 1)
-        approximate = preconditioner(fixed)(fixed_probs, variance, added)(free)
-
-        def solve(product: linear.Linear, rhs: Array) -> jax.Array:
-            limit = min(100 + 10 * len(rhs), 10_000)
-            x, reached = linear.conjugate_gradients(
-                product, approximate, rhs * free, fixed.eps**0.7, limit
-            )
-            return jnp.where(reached < 1e-3, x, jnp.nan)
-
-    return jax.lax.custom_linear_solve(product, force, solve, symmetric=True)
-
-
-def _covariance(problem: Standard, probs: Array) -> tuple[jax.Array, jax.Array]:
-    """The covariance, and the size of the terms that made its diagonal."""
-    features = problem.features
-    if isinstance(features, Dense) and fits_table(problem) and probs.dtype == jnp.float64:
-        moments = features.moments(probs[0])
-        table, unpack = product_table(features.matrix, probs.dtype)
-        second = unpack(dot(probs[0], table.T))
-        return second - jnp.outer(moments, moments), 8 * jnp.diagonal(second)
-    covariance = problem.covariance(probs)
-    return covariance, problem.covariance_magnitude(probs, covariance)
+        added = penalty + jnp.where(variance > 0, model.eps * variance, 1)
+        movement, reached = linear.conjugate_gradients(
+            lambda v: (model.covariance_product(at, v) + penalty * v) * free,
+            model.preconditioner(penalty)(at, added, free),
+            rhs,
+            eps**0.7,
+            min(100 + 10 * size, 10_000),
+        )
+        right = reached < 1e-3
+    # What follows the solve is at the problem's precision, where large terms must not cancel.
+    blur = eps * dot(jnp.abs(movement), jnp.sqrt(variance))
+    right &= (status != Status.CONVERGED) | (blur**2 <= _MOST_ERROR**2 * dot(movement, rhs))
+    movement = jnp.where(right, movement * problem.scale, jnp.nan)
+    return jnp.where(status <= Status.BOUNDARY, movement, 0).astype(force.dtype)

@@ -2,124 +2,190 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxent._arrays import Array
-from jaxent.features.crossed import Crossed
-from jaxent.fitting.derivative import differentiable
+from jaxent._arrays import Array, cast_floats, totals
+from jaxent._blocks import count_groups
+from jaxent._compiled import compiled
+from jaxent._float64 import axes_of, split, widen, with_x64
+from jaxent.fitting.derivative import Optimum, differentiable
+from jaxent.fitting.progress import report
 from jaxent.fitting.solution import Solution
 from jaxent.problem import Problem
-from jaxent.solvers.loop import History, Limits, Search, Status
+from jaxent.solvers.loop import NEW, History, Limits, Method, Packed, Status, iterate
 from jaxent.solvers.newton import Newton
-from jaxent.solvers.plan import Plan, is_huge
-from jaxent.solvers.scaling import GIS, IIS
-from jaxent.solvers.search import run
-from jaxent.solvers.standard import Standard, prior_constant, standardise
+from jaxent.solvers.scaled import Precision, ScaledProblem
+from jaxent.solvers.sweep import MEMBERS, chunk_size, in_chunks
+
+# The change in the scores, in root mean square, that rounding the weights may at worst make. It is
+# typically a third of that, and moves a probability by a quarter as much.
+_MOST_ROUNDING = 1e-2
+_BURST = 4e9  # multiplications in about half a second
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     """What changes the compiled program."""
 
-    plan: Plan = Plan()
+    method: Method = Newton()
     history_length: int | None = None
-    report: Callable[[int, float], None] | None = None
+    progress: bool = False
+
+    def blank(self, size: int, swept: bool = False) -> Packed:
+        memory = None if swept else self.method.blank_memory(size)
+        return Packed.blank(size, memory, self.history_length)
 
 
-def default_max_steps(solver: Any) -> int:
-    return (
-        2000 if isinstance(solver, Newton) else 200_000 if isinstance(solver, GIS | IIS) else 20_000
+class Task(NamedTuple):
+    """The arrays that a solve is given."""
+
+    problem: Problem
+    init: Array | None = None
+    tol: Array | None = None
+    max_steps: Array | None = None
+
+
+@functools.partial(compiled, size=4, static_argnums=0)
+def fit(options: Options, task: Task) -> Solution:
+    """The whole solve as one program, which `vmap` and `grad` can transform."""
+    precision = Precision.of(task.problem)
+
+    def one(task: Task) -> tuple[Solution, Any]:
+        task = widen(task)
+        state = _start(options, task, options.blank(task.problem.size))
+        return _finish(task, precision, _run(options, precision, task, state))
+
+    found, exact = with_x64(one, functools.partial(_sweep, options, precision))(
+        jax.lax.stop_gradient(task)
     )
+    results = Optimum(*(getattr(found, name) for name in Optimum._fields))
+    results = differentiable(task.problem, results, exact, found.status)
+    history = found.history and jax.tree.map(
+        lambda x: jnp.where(jnp.arange(len(x)) <= found.steps, x, jnp.nan), found.history
+    )
+    return dataclasses.replace(found, **results._asdict(), history=history)
 
 
-def _default_tol(problem: Standard) -> Array:
-    if problem.shares.dtype == jnp.float32:
-        return 1e-5
-    if not is_huge(problem.features):
-        return 1e-10
-    # A large penalised fit stops once its objective is right to better than 1e-8.
-    soft = problem.constraints.variance > 0
-    if isinstance(problem.features, Crossed):
-        soft = soft.reshape(problem.features.weight_shape)[: problem.features.inputs.size]
-    return jnp.where(soft.all(), 3e-5, 1e-10)
+@functools.partial(compiled, size=4, static_argnums=(0, 1))
+def burst(
+    options: Options, rough: bool, task: Task, state: Packed, length: Array
+) -> tuple[Solution, Packed]:
+    """Go on from `state` for about `length` half seconds. It needs x64, and gives any status."""
+    precision = Precision.of(task.problem)
+    task = widen(task)
+    state = _run(options, precision, task, _start(options, task, state), rough, length)
+    return _finish(task, precision, state)[0], state
 
 
-def _is_valid(problem: Standard, weights: Array) -> jax.Array:
-    """Constructors turn bad traced values into NaN. Bad features show in the first dual."""
-    small = dataclasses.replace(problem, features=None, joint=None)  # type: ignore[arg-type]
-    broken = [jnp.isnan(leaf).any() for leaf in jax.tree.leaves(small)]
-    return ~jnp.stack(broken).any() & jnp.isfinite(weights).all()
+def _start(options: Options, task: Task, state: Packed) -> Packed:
+    """The state with the first weights and memory put in, unless it is under way."""
+    problem, state = task.problem, jax.tree.map(jnp.asarray, state)
+    if task.init is not None:
+        weights = problem.conditioned().constraints.admissible(problem.to_conditioned(task.init))
+        vectors = jnp.where(state.status == NEW, state.vectors.at[0].set(weights), state.vectors)
+        state = state._replace(vectors=vectors)
+    if state.memory is None:
+        scaled = ScaledProblem.of(problem)
+        memory = options.method.first_memory(scaled, state.vectors[0] / scaled.scale)
+        state = state._replace(memory=memory)
+    return state
 
 
-def _centre_classes(problem: Standard, weights: Array) -> Array:
-    """Of the weights that differ by a constant over the classes, those that sum to zero."""
-    features, constraints = problem.features, problem.constraints
-    if not isinstance(features, Crossed) or features.reference is not None:
-        return weights
-    hard = ((constraints.variance == 0) & ~constraints.has_kink).reshape(features.weight_shape)
-    table = weights.reshape(features.weight_shape)
-    return (table - hard.all(1, keepdims=True) * table.mean(1, keepdims=True)).ravel()
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def fit(
+def _run(
     options: Options,
-    problem: Problem,
-    init: Array | None,
-    tol: Array | None,
-    max_steps: Array | None,
-) -> Solution:
-    standard, units = standardise(problem)
-    dtype = problem.dtype
-    weights = jnp.zeros_like(units.scale) if init is None else units.to_standard(init)
-    if init is not None:
-        weights = standard.constraints.admissible(weights)
-    history = None
-    if options.history_length is not None:
-        history = History(*jnp.full((2, options.history_length), jnp.nan, dtype))
-    limits = Limits(
-        jnp.asarray(_default_tol(standard) if tol is None else tol, dtype),
-        jnp.asarray(
-            default_max_steps(options.plan.solver) if max_steps is None else max_steps, jnp.int32
-        ),
-        options.report,
-    )
-    arguments = jax.lax.stop_gradient((standard, Search(weights, jnp.int32(0), history), limits))
-    search = run(options.plan, init is None, *arguments)
+    precision: Precision,
+    task: Task,
+    state: Packed,
+    rough: Array | None = None,
+    length: Array | None = None,
+    shared: bool | None = None,
+) -> Packed:
+    """Search, in the solver's units. `rough` is as in `iterate`, and `length` as in `burst`.
 
-    invalid = ~_is_valid(arguments[0], arguments[1].weights) | (
-        jnp.isnan(search.dual) & (search.steps == 0)
+    Args:
+        shared: In a sweep, whether the members share their data.
+    """
+    method, swept, pause = options.method, shared is not None, None
+    problem = method.prepared(ScaledProblem.of(task.problem, precision), bool(shared))
+    if length is not None:
+        steps = min(_BURST / method.work(problem), method.max_steps / 50)
+        pause = state.steps + jnp.ceil(length * steps)
+    limits = Limits(method.max_steps if task.max_steps is None else task.max_steps, pause)
+    tell = functools.partial(report, MEMBERS if swept else None) if options.progress else None
+    rough = rough if problem.model.has_rough_pass else False
+    drafts = problem.model.has_draft and task.init is None and not swept and rough is not False
+    step = method.stepper(problem, task.tol)
+    return iterate(step, state.unpacked(problem.scale), rough, drafts, limits, tell).packed(
+        problem.scale
     )
-    status = jnp.where(invalid, jnp.int32(Status.INVALID), search.status)
-    solved = status <= Status.BOUNDARY
-    optimum = differentiable(standard, (search.weights, search.shortfall, search.dual), solved)
-    constant = prior_constant(problem)
-    results = (
-        _centre_classes(standard, units.to_user(optimum.weights)).reshape(problem.weight_shape),
-        problem.as_given(optimum.probs),
-        (units.moments_to_user(optimum.moments) + problem.mean_offset).reshape(
-            problem.weight_shape
+
+
+def _sweep(
+    options: Options, precision: Precision, batched: tuple[Task], size: int, task: Task
+) -> tuple[Solution, Any]:
+    """All members take the rough round, and those that it leaves unsettled take the exact one."""
+    groups, shared = count_groups(size, task), batched[0].problem.shares_data()
+    member = jax.tree.map(
+        lambda leaf, swept: jax.ShapeDtypeStruct(leaf.shape[swept:], leaf.dtype), task, batched[0]
+    )
+    task, member = widen(task), jax.eval_shape(widen, member)
+    flags = jax.tree.map(lambda leaf, one: leaf.ndim > one.ndim, task, member)
+    axes = (axes_of(flags),)
+    blank = options.blank(member.problem.size, swept=True)
+    state = jax.vmap(lambda task: _start(options, task, blank), axes, axis_size=size)(task)
+    model = jax.eval_shape(
+        lambda task: options.method.prepared(ScaledProblem.of(task.problem), shared).model, member
+    )
+    chunk = chunk_size(model.footprint + 4 * min(member.problem.size, 256) ** 2)
+
+    def one_round(rough: Array, state: Packed) -> Packed:
+        def run(task: Task, state: Packed) -> Packed:
+            return _run(options, precision, task, state, rough, shared=shared)
+
+        return in_chunks(run, rough, task, flags, state, groups, chunk)
+
+    if model.has_rough_pass:
+        state = jax.lax.fori_loop(0, 2, lambda i, state: one_round(i == 0, state), state)
+    else:
+        state = one_round(False, state)
+    return jax.vmap(lambda task, state: _finish(task, precision, state), (*axes, 0))(task, state)
+
+
+def _finish(task: Task, precision: Precision, state: Packed) -> tuple[Solution, Any]:
+    """The solution in the problem's own units and precision, and its conditioned weights."""
+    problem, search = task.problem, state.unpacked()
+    given, shape = problem.conditioned(), problem.weight_shape
+    weights = problem.canonical(problem.from_conditioned(search.weights))
+    bound = given.constraints.bound(search.weights)
+    excess, sway = totals(
+        search.weights * (search.mean - bound + given.constraints.variance * search.weights / 2),
+        jnp.abs(weights) * problem.spread_from_conditioned(jnp.sqrt(jnp.abs(search.variance))),
+    )
+    too_coarse = np.finfo(precision.dtype).eps / 2 * sway > _MOST_ROUNDING
+    status = jnp.where(
+        too_coarse & (search.status == Status.CONVERGED), Status.STALLED, search.status
+    )
+    results = Optimum(
+        weights.reshape(shape),
+        problem.fitted_probs(given.model, search.weights),
+        problem.moments_from_conditioned(search.mean + given.origin).reshape(shape),
+        search.dual,
+        search.dual + excess,
+    )
+    results = jax.tree.map(lambda x: jnp.where(status == Status.INVALID, jnp.nan, x), results)
+    proven = (status == Status.BOUNDARY) | (status == Status.INFEASIBLE)
+    solution = Solution(
+        **results._asdict(),
+        status=status.astype(np.int32),
+        residual=search.residual,
+        steps=jnp.maximum(search.steps, 0).astype(np.int32),
+        certificate=jnp.where(proven, problem.from_conditioned(search.certificate), 0).reshape(
+            shape
         ),
-        optimum.dual - constant,
-        optimum.divergence - constant,
+        history=None if search.history is None else History(*search.history.T),
     )
-    weights, probs, moments, dual, divergence = (jnp.where(invalid, jnp.nan, x) for x in results)
-    has_certificate = (status == Status.BOUNDARY) | (status == Status.INFEASIBLE)
-    certificate = jnp.where(has_certificate, units.to_user(search.certificate), 0)
-    history = search.history and History(search.history.dual - constant, search.history.residual)
-    return Solution(
-        weights,
-        probs,
-        moments,
-        dual,
-        divergence,
-        status,
-        search.residual,
-        search.steps,
-        certificate.reshape(problem.weight_shape),
-        history,
-    )
+    return cast_floats(solution, precision.dtype), split(search.weights, precision.dtype)

@@ -9,20 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import is_traced
+from jaxent._compiled import is_compiling
+from jaxent.diagnosis import diagnose
+from jaxent.diagnosis.domain import fault_near, is_saddle
 from jaxent.duality import flat_weights
-from jaxent.fitting.diagnosis import diagnose
-from jaxent.fitting.fit import Options, default_max_steps, fit
-from jaxent.fitting.progress import close_bar, update_bar
+from jaxent.fitting.derivative import Optimum
+from jaxent.fitting.eager import fit_in_bursts
+from jaxent.fitting.fit import Options, Task, fit
+from jaxent.fitting.progress import close_bar, most
 from jaxent.fitting.solution import Solution
 from jaxent.inputs.checks import finite
 from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
-from jaxent.solvers.loop import Status
+from jaxent.solvers.first_order import Optax
+from jaxent.solvers.loop import Method, Status
 from jaxent.solvers.newton import Newton
-from jaxent.solvers.plan import Plan
 from jaxent.solvers.scaling import GIS, IIS
-
-_CONVERGED = int(Status.CONVERGED)  # NumPy is slow to compare with an enum
+from jaxent.table_problem import require_table
 
 
 class BoundaryWarning(UserWarning):
@@ -54,7 +57,8 @@ def solve(
     It works eagerly and under `jit`, `vmap` and `grad`.
 
     Args:
-        problem: From `moment_problem`, `conditional_problem` or `classification_problem`.
+        problem: From `moment_problem`, `conditional_problem`, `classification_problem` or
+            `family_problem`.
         solver: `Newton()`, `GIS()`, `IIS()` or any optax optimiser.
         tol: The largest miss allowed in any moment, in its fitted standard deviations. By default
             1e-10 in float64 and 1e-5 in float32, or 3e-5 in float64 if every weight but the
@@ -76,6 +80,7 @@ def solve(
     """
     if not isinstance(problem, Problem):
         raise TypeError(f"solve takes a Problem first, not {type(problem).__name__}.")
+    method = solver if isinstance(solver, Method) else Optax(solver)
     if not isinstance(solver, Newton):
         problem = _for_equalities_only(problem, solver)
     if init is not None:
@@ -83,58 +88,34 @@ def solve(
     for name, limit in (("tol", tol), ("max_steps", max_steps)):
         if limit is not None and not is_traced(limit) and not limit >= 0:
             raise ValueError(f"{name} must be at least zero, but is {limit}.")
-    length = (
-        (default_max_steps(solver) if max_steps is None else int(max_steps)) + 1
-        if history
-        else None
-    )
-    if isinstance(solver, Newton) and not (history or progress or is_traced(problem, init, tol)):
-        # The safeguards take most of the time to compile, so they wait until they are needed.
-        plan = Plan(solver, guarded=False)
-        solution = fit(Options(plan), problem, init, tol, max_steps)
-        if isinstance(solution.status, jax.core.Tracer):  # constants, under a trace
-            solution = fit(Options(Plan(solver)), problem, init, tol, max_steps)
-        elif np.asarray(solution.status) == _CONVERGED:
-            return solution
-        elif plan.cheap_methods(problem.features, problem.dtype):
-            solution = _go_on(solution, problem, solver, tol, max_steps)
-    else:
-        options = Options(Plan(solver, not history), length, update_bar if progress else None)
-        solution = fit(options, problem, init, tol, max_steps)
-    if is_traced(solution.status, solution.weights):
+    length = (method.max_steps if max_steps is None else int(max_steps)) + 1 if history else None
+    options, task = Options(method, length, progress), Task(problem, init, tol, max_steps)
+    if is_traced(task) or is_compiling():
+        solution = fit(options, task)
         if progress:
-            jax.debug.callback(close_bar, solution.steps)
+            jax.debug.callback(close_bar, most(solution.steps))
         return _blank_failure(solution) if throw else solution
-    status = int(solution.status)
-    if progress:
-        jax.effects_barrier()
-        close_bar(solution.steps)
-    if history:
-        taken = jax.tree.map(
-            lambda values: np.asarray(values)[: int(solution.steps) + 1], solution.history
-        )
-        solution = dataclasses.replace(solution, history=taken)
+    try:
+        solution = fit_in_bursts(options, task)
+    finally:
+        if progress:
+            jax.effects_barrier()
+            close_bar()
+    status = int(np.asarray(solution.status))
+    unseen = not problem.model.is_convex and solver not in (Newton(), Newton("exact"))
+    if status == Status.CONVERGED and unseen and is_saddle(solution.weights, problem):
+        status = Status.STALLED  # only a method that forms no Hessian can end there
+        solution = dataclasses.replace(solution, status=jax.device_put(np.int32(status)))
     if throw and status == Status.BOUNDARY:
         warnings.warn(diagnose(solution, problem).message, BoundaryWarning, stacklevel=3)
     elif throw and status != Status.CONVERGED:
-        raise SolveError(_explain(solution, problem, solver), solution)
+        raise SolveError(_explain(solution, problem, solver, init), solution)
     return solution
 
 
-def _go_on(first: Solution, problem: Problem, solver: Newton, tol: Any, max_steps: Any) -> Solution:
-    """Take guarded steps from where the shortcuts left off."""
-    taken = np.asarray(first.steps)
-    left = (default_max_steps(solver) if max_steps is None else max_steps) - taken
-    start = np.nan_to_num(first.weights, posinf=0, neginf=0).ravel()
-    last = fit(Options(Plan(solver, shortcuts=False)), problem, start, tol, np.int32(left))
-    return dataclasses.replace(last, steps=jax.device_put(taken + np.asarray(last.steps)))
-
-
 def _blank_failure(solution: Solution) -> Solution:
-    results = ("weights", "probs", "moments", "dual", "divergence")
-    blanked: dict[str, Any] = {
-        name: jnp.where(solution.ok, getattr(solution, name), jnp.nan) for name in results
-    }
+    results = {name: getattr(solution, name) for name in Optimum._fields}
+    blanked = jax.tree.map(lambda x: jnp.where(solution.ok, x, jnp.nan), results)
     return dataclasses.replace(solution, **blanked)
 
 
@@ -143,6 +124,8 @@ def _for_equalities_only(problem: Problem, solver: Any) -> Problem:
         raise TypeError(
             f"solver must be Newton(), GIS(), IIS() or an optax optimiser, not {solver!r}."
         )
+    if isinstance(solver, GIS | IIS):
+        require_table(problem, type(solver).__name__)
     given = problem.constraints
     if given is None or given.upper is None:
         return problem
@@ -151,15 +134,26 @@ def _for_equalities_only(problem: Problem, solver: Any) -> Problem:
             "Only Newton(), the default solver, handles inequality constraints, l1 and infinite "
             "variances."
         )
-    return dataclasses.replace(problem, constraints=dataclasses.replace(given, upper=None))
+    return dataclasses.replace(problem, constraints=dataclasses.replace(given, upper=None))  # type: ignore[type-var]
 
 
-def _explain(solution: Solution, problem: Problem, solver: Any) -> str:
+def _explain(solution: Solution, problem: Problem, solver: Any, init: Any) -> str:
     status = Status(int(solution.status))
     if (diagnosis := diagnose(solution, problem)).conflict:
         return diagnosis.message
+    if not problem.model.is_convex:
+        start = np.zeros(problem.size) if init is None else init
+        if fault := fault_near(start if status == Status.INVALID else solution.weights, problem):
+            return f"{status.name}: {fault}"
     if status == Status.INVALID:
         return "INVALID: the problem holds NaN, or numbers so large that its dual overflows."
+    unsure = "" if problem.model.is_convex else " Check too that the targets are not at an extreme."
+    if status == Status.STALLED and problem.dtype == np.float32 and solution.residual <= 1e-5:
+        return (
+            "STALLED: the moments match, but float32 cannot hold this answer: its weights are "
+            "large and cancel, as for powers of a year or two close columns. Turn on "
+            f"jax_enable_x64 and use float64 data, or centre and decorrelate the features.{unsure}"
+        )
     remedies = ["raise max_steps"] if status == Status.MAX_STEPS else []
     if not isinstance(solver, Newton):
         remedies.append("use the default solver, Newton()")
@@ -167,6 +161,8 @@ def _explain(solution: Solution, problem: Problem, solver: Any) -> str:
         remedies.append(
             "use float64 data with jax_enable_x64 on, since float32 may not resolve this problem"
         )
+    if not problem.model.is_convex:
+        remedies.append("check that the targets can be reached, which support= would prove")
     remedies += ["use features that are less collinear", "add a small l2", "loosen tol"]
     return (
         f"{status.name}: the solve did not converge; after {solution.steps} steps the residual is "

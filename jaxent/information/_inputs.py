@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from jaxent._arrays import Array, Logits, float_dtype, is_traced
+from jaxent._compiled import compiled, is_compiling
 from jaxent.information._engine import LARGE, SMALL, Measure, Mode, run
 from jaxent.information._exact import Given, values_of
 from jaxent.information._host_memory import HostRows, by_blocks, in_place
@@ -53,7 +54,7 @@ def evaluate(
         limit, largest = MAX_CELLS * count_devices(arrays), max(array.size for array in arrays)
         check_size(plan.batch, "The result", "Pass the rows of p in blocks.", limit, largest)
     base = as_base(base)
-    if is_traced(arrays, parameters, base, _probe() if plan.wide else None):
+    if is_traced(arrays, parameters, base) or (plan.wide and is_compiling()):
         if plan.wide:
             named = zip(givens, operands, strict=True)
             givens = [_narrow_given(given, name, plan.axes) for given, name in named]
@@ -105,16 +106,10 @@ def _has_nan(result: jax.Array) -> bool:
     return bool(np.asarray(_any_nan(result)))
 
 
-_any_nan = jax.jit(lambda x: jnp.isnan(x).any())
+_any_nan = compiled(lambda x: jnp.isnan(x).any())
 
 
-@jax.jit
-def _probe() -> int:
-    """A tracer inside `jit`, where even constants would be compiled outside any x64 scope."""
-    return 0
-
-
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+@functools.partial(compiled, static_argnums=(3, 4, 5))
 def _compiled(
     givens: list[Any],
     parameters: Sequence[Array],

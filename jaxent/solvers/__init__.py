@@ -1,1 +1,1 @@
-"""One loop and one stopping rule, with the methods that supply its steps."""
+"""One loop and one stopping rule, for any model. Everything here is in float64."""

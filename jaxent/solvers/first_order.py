@@ -7,51 +7,72 @@ import jax
 import jax.numpy as jnp
 
 from jaxent._arrays import Array
-from jaxent.solvers.loop import Evidence, Method, Step, refutes
-from jaxent.solvers.standard import Point, Standard
+from jaxent.solvers.loop import Evidence, Method, Search, Step, default_tol, judged_by_residual
+from jaxent.solvers.scaled import EPS, ScaledProblem
+
+_MOST_IDLE = 100  # updates in a row that are too small to change a weight
 
 
 @dataclasses.dataclass(frozen=True)
 class Optax(Method):
     """Minimises −Ψ over weights measured in each feature's spread, so no rate depends on units."""
 
-    optimiser: Any = None
+    optimiser: Any
+    max_steps = 20_000
 
-    def start(
-        self, problem: Standard, weights: Array, tol: Array
-    ) -> tuple[Point, Any, Evidence, Step]:
+    def first_memory(self, problem: ScaledProblem, weights: Array) -> Any:
         import optax  # slow to import, and already loaded by whoever built the optimiser
 
-        optimiser = optax.with_extra_args_support(self.optimiser)
-        variance = problem.features.variances(problem.shares, problem.uniform)
-        variance = (
-            jnp.where(variance > problem.eps**2 * 1e3, variance, 1) + problem.constraints.variance
+        variance = problem.model.typical_variance(weights)
+        unit = jnp.sqrt(
+            jnp.where(variance > 1e3 * EPS**2, variance, 1) + problem.constraints.variance
         )
-        spread = jnp.sqrt(variance)
+        state = self.optimiser.init(weights * unit)
+        if _holds(state, optax.LookaheadState):
+            raise ValueError(
+                "optax.lookahead keeps two sets of weights, which solve does not. Pass the "
+                "optimiser that it wraps, or run it on jax.grad of jaxent.dual in your own loop."
+            )
+        # Some optimisers start with scalars of another precision than they return.
+        settled = jax.eval_shape(lambda: self.update(problem, weights, unit, state)[1])
+        return unit, jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), state, settled)
+
+    def update(self, problem: ScaledProblem, weights: Array, unit: Array, state: Any) -> tuple:
+        import optax
 
         def loss(parameters: Array) -> jax.Array:
-            return -problem.dual(parameters / spread)
+            return -problem.dual(parameters / unit)
 
-        def step(point: Point, memory: tuple) -> tuple[Point, tuple, Evidence]:
-            state, idle_steps = memory
-            parameters, gradient = point.weights * spread, -point.gap / spread
-            updates, state = optimiser.update(
-                gradient, state, parameters, value=-point.dual, grad=gradient, value_fn=loss
-            )
-            after = problem.evaluate(point.weights + updates.astype(weights.dtype) / spread)
-            idle_steps = jnp.where((after.weights == point.weights).all(), idle_steps + 1, 0)
-            diverged = ~jnp.isfinite(after.dual)
-            after = jax.tree.map(lambda old, new: jnp.where(diverged, old, new), point, after)
-            certificate, refuted = refutes(problem, after, after.weights, tol)
-            return (
-                after,
-                (state, idle_steps),
-                Evidence(certificate, refuted, stuck=diverged | (idle_steps > 100)),
-            )
+        value, gradient = jax.value_and_grad(loss)(weights * unit)
+        extras = {"value": value, "grad": gradient, "value_fn": loss}
+        if _holds(state, optax.contrib.SAMState):  # it takes no others
+            extras = {"grad_fn": lambda parameters, _: jax.grad(loss)(parameters)}
+        optimiser = optax.with_extra_args_support(self.optimiser)
+        return optimiser.update(gradient, state, weights * unit, **extras)
 
-        point = problem.evaluate(weights)
-        memory = (optimiser.init(weights * spread), jnp.int32(0))
-        # Some optimisers start with scalars of another precision than they return.
-        settled = jax.eval_shape(step, point, memory)[1]
-        memory = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), memory, settled)
-        return point, memory, Evidence(weights), step
+    def stepper(self, problem: ScaledProblem, tol: Array | None) -> Step:
+        return _OptaxStep(self, problem, default_tol(problem) if tol is None else tol)
+
+
+@dataclasses.dataclass(frozen=True)
+class _OptaxStep(Step):
+    method: Optax
+    problem: ScaledProblem
+    tol: Array
+
+    def __call__(self, search: Search, *_: Array) -> tuple[Search, Evidence]:
+        (unit, state), weights = search.memory, search.weights + search.direction
+        updates, state = self.method.update(self.problem, weights, unit, state)
+        change = updates / unit
+        # An update of exactly zero is a schedule's choice, and no stall.
+        idle = (weights + change == weights).all() & (change != 0).any()
+        idle_steps = jnp.where(idle, search.notes[0] + 1, 0)
+        search = search._replace(direction=change, notes=(idle_steps,), memory=(unit, state))
+        at = self.problem.model.expand(weights, False)
+        now = self.problem.optimality(at)
+        return judged_by_residual(self.problem, search, at, now, self.tol, idle_steps > _MOST_IDLE)
+
+
+def _holds(state: Any, kind: type) -> bool:
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
+    return any(isinstance(node, kind) for node in nodes)

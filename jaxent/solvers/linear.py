@@ -1,82 +1,107 @@
-"""Solving with the covariance: directly, by conjugate gradients, and within bounds."""
+"""Solving with the curvature: directly, by conjugate gradients, and within bounds."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxent._arrays import Array
-from jaxent._blocks import on_several_cpus
+from jaxent import _lapack
+from jaxent._arrays import Array, either
+from jaxent.inputs.meshes import count_devices
+from jaxent.models.base import Expansion, Linear
+from jaxent.solvers.scaled import ScaledProblem
 
-Linear = Callable[[Array], jax.Array]
 # Solves for the free entries of a right-hand side, and gives zero for the others.
 Solve = Callable[[Array, Array], jax.Array]
+# (expansion, gradient, ridge, relative error allowed, whether rough) -> Newton's direction
+Aim = Callable[[Expansion, Array, Array, Array, Array], jax.Array]
 
 
-def _equilibrated(matrix: Array, free: Array, diagonal: Array) -> tuple[jax.Array, jax.Array]:
-    usable = free & (diagonal > 0)
-    scale = jnp.where(usable, jax.lax.rsqrt(jnp.where(usable, diagonal, 1)), 0)
-    return matrix * scale * scale[:, None], scale
+def by_matrix(problem: ScaledProblem) -> Aim:
+    def aim(at: Expansion, gap: Array, ridge: Array, *_: Array) -> jax.Array:
+        added = problem.constraints.variance + ridge
+        matrix = at.covariance + jnp.where(_identity(len(gap)), added, 0)
+
+        def solve(rhs: Array, free: Array) -> jax.Array:
+            return solve_definite(matrix, rhs, free)
+
+        return _within_bounds(problem, solve, lambda v: (matrix * v).sum(1), at.weights, gap, 50)
+
+    return aim
 
 
-def _by_lapack(factorise: Callable[..., Any], *arrays: Array) -> Any:
-    """On several CPU devices, a batch of LAPACK calls deadlocks jaxlib 0.10: take one at a time."""
-    if on_several_cpus(arrays[0]):
-        return jax.custom_batching.sequential_vmap(lambda *arrays: factorise(*arrays))(*arrays)
-    return factorise(*arrays)
+def by_products(problem: ScaledProblem) -> Aim:
+    model, penalty = problem.model, problem.constraints.variance
+    preconditioner = model.preconditioner(penalty)
+
+    def aim(at: Expansion, gap: Array, ridge: Array, error: Array, rough: Array) -> jax.Array:
+        added = penalty + ridge
+        limit = jnp.minimum(20 + 2 * problem.size, jnp.where(rough, 250, 2000))
+
+        def product(vector: Array) -> jax.Array:
+            return model.covariance_product(at, vector, rough) + added * vector
+
+        def solve(rhs: Array, free: Array) -> jax.Array:
+            inverse = preconditioner(at, added, free)
+            return conjugate_gradients(
+                lambda v: product(v) * free, inverse, rhs * free, error, limit
+            )[0]
+
+        return _within_bounds(problem, solve, product, at.weights, gap, 10)
+
+    return aim
 
 
-def eigh(matrix: Array) -> tuple[jax.Array, jax.Array]:
-    return _by_lapack(jnp.linalg.eigh, matrix)
+def _within_bounds(
+    problem: ScaledProblem, solve: Solve, product: Linear, weights: Array, gap: Array, rounds: int
+) -> jax.Array:
+    if problem.constraints.upper is None:
+        return solve(gap, True)
+    return step_within_orthant(solve, product, weights, gap, problem.constraints.has_kink, rounds)
 
 
-def _by_cholesky(matrix: Array, rhs: Array) -> jax.Array:
-    factor = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
-    return jax.scipy.linalg.cho_solve((factor, True), rhs)
+def _identity(size: int) -> Array:
+    return (np if size <= 32 else jnp).eye(size, dtype=bool)  # a small constant needs no kernel
 
 
 def solve_definite(matrix: Array, rhs: Array, free: Array) -> jax.Array:
     """Solve a positive definite system on the free entries. NaN if it is not definite."""
-    matrix, scale = _equilibrated(matrix, free, jnp.diagonal(matrix))
     size = len(rhs)
-    matrix = jnp.where(jnp.eye(size, dtype=bool), 1, matrix)
-    if size > (128 if on_several_cpus(matrix) else 12):
-        return scale * _by_lapack(_by_cholesky, matrix, scale * rhs)
+    if free is not True:
+        matrix, rhs = (
+            jnp.where(free & free[:, None], matrix, _identity(size)),
+            jnp.where(free, rhs, 0),
+        )
     # LAPACK is called once for each member of a sweep; elimination vectorises over them.
-    index = jnp.arange(size)
+    if size > (128 if count_devices(matrix) > 1 else 12):
+        return _lapack.solve_definite(matrix, rhs)
 
     def eliminate(j: int, rows: jax.Array) -> jax.Array:
         pivot = rows[j] / jnp.where(rows[j, j] > 0, rows[j, j], jnp.nan)
-        return jnp.where(
-            (index == j)[:, None], pivot, rows - (rows[:, j] * (index > j))[:, None] * pivot
-        )
+        return jnp.where((jnp.arange(size) == j)[:, None], pivot, rows - rows[:, j, None] * pivot)
 
-    rows = jax.lax.fori_loop(0, size, eliminate, jnp.column_stack([matrix, scale * rhs]))
-
-    def substitute(i: int, x: jax.Array) -> jax.Array:
-        j = size - 1 - i
-        return x - rows[:, j] * (index < j) * x[j]
-
-    return scale * jax.lax.fori_loop(0, size - 1, substitute, rows[:, size])
+    return jax.lax.fori_loop(0, size, eliminate, jnp.column_stack([matrix, rhs]))[:, size]
 
 
-def generalised_inverse(matrix: Array, free: Array, magnitude: Array) -> jax.Array:
+def generalised_inverse(matrix: Array, free: Array, rounding: Array) -> jax.Array:
     """Invert a semidefinite matrix on the free entries, leaving out the redundant ones.
 
-    Gauss–Jordan elimination takes the largest pivot first, and stops at pivots that are rounding
-    errors beside `magnitude`, the size of the terms that made each diagonal entry.
+    Gauss–Jordan elimination takes the largest pivot first, and stops at pivots that are within
+    `rounding`, the error of each diagonal entry.
     """
     size = len(matrix)
-    matrix, scale = _equilibrated(matrix, free, magnitude)
-    threshold = 8 * size**0.5 * jnp.finfo(matrix.dtype).eps
+    usable = free & (rounding > 0)
+    scale = jnp.where(usable, jax.lax.rsqrt(jnp.where(usable, rounding, 1)), 0)
+    matrix = matrix * scale * scale[:, None]
 
     def sweep(_: int, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         matrix, swept = state
         pivots = jnp.where(swept, -1, jnp.diagonal(matrix))
-        j, pivot = pivots.argmax(), pivots.max()
-        chosen = (jnp.arange(size) == j) & (pivot > threshold)
-        row = jnp.where(chosen, -1, matrix[j]) / jnp.where(pivot > threshold, pivot, jnp.inf)
+        pivot = pivots.max()  # not `argmax`, which JAX expands after the x64 scope has closed
+        j = jnp.where(pivots == pivot, jnp.arange(size), size - 1).min()
+        chosen = (jnp.arange(size) == j) & (pivot > 1)
+        row = jnp.where(chosen, -1, matrix[j]) / jnp.where(pivot > 1, pivot, jnp.inf)
         rest = matrix - matrix[j][:, None] * row
         return jnp.where(
             chosen[:, None], row, jnp.where(chosen, row[:, None], rest)
@@ -88,40 +113,49 @@ def generalised_inverse(matrix: Array, free: Array, magnitude: Array) -> jax.Arr
 
 
 def conjugate_gradients(
-    product: Linear, precondition: Linear, rhs: Array, accuracy: Array, limit: int
+    product: Linear, precondition: Linear, rhs: Array, accuracy: Array, limit: Array
 ) -> tuple[jax.Array, jax.Array]:
-    """An approximate solution and the relative residual reached, in the preconditioner's norm."""
-    norm = jnp.maximum(jnp.abs(rhs).max(), jnp.finfo(rhs.dtype).tiny)
-    rhs = rhs / norm  # keeps the squares below within float32's range
-    first = precondition(rhs)
-    initial = jnp.sum(rhs * first)
+    """An approximate solution and the relative residual reached, in the preconditioner's norm.
+
+    The solution is NaN if the matrix shows itself not to be positive definite.
+    """
 
     def unfinished(state: tuple) -> jax.Array:
-        return (state[3] > accuracy**2 * initial) & (state[4] < limit)
+        *_, size, initial, count = state
+        return (count == 0) | ((size > accuracy**2 * initial) & (count <= limit))
 
     def step(state: tuple) -> tuple:
-        x, residual, direction, size, count = state
-        image = product(direction)
+        x, residual, direction, size, initial, count = state
+        # The first round only applies the preconditioner, so that it is compiled once.
+        image = either(count > 0, lambda: product(direction), lambda: direction)
         curvature = jnp.sum(direction * image)
-        length = jnp.where(curvature > 0, size / curvature, 0)
+        length = jnp.where(count == 0, 0, jnp.where(curvature > 0, size / curvature, jnp.nan))
         residual = residual - length * image
         z = precondition(residual)
         new = jnp.sum(residual * z)
-        count = jnp.where(curvature > 0, count + 1, limit)
-        return x + length * direction, residual, z + new / size * direction, new, count
+        following = z + new / size * direction
+        return (
+            x + length * direction,
+            residual,
+            following,
+            new,
+            jnp.where(count, initial, new),
+            count + 1,
+        )
 
-    x, _, _, size, _ = jax.lax.while_loop(
-        unfinished, step, (jnp.zeros_like(rhs), rhs, first, initial, 0)
+    zeros, one = jnp.zeros_like(rhs), jnp.ones((), rhs.dtype)
+    x, _, _, size, initial, _ = jax.lax.while_loop(
+        unfinished, step, (zeros, rhs, zeros, one, one, 0)
     )
-    return x * norm, jnp.sqrt(jnp.where(initial > 0, size / initial, 0))
+    return x, jnp.sqrt(jnp.where(initial > 0, size / initial, 0))
 
 
-def orthant(weights: Array, gap: Array, has_kink: Array) -> jax.Array:
+def _orthant(weights: Array, gap: Array, has_kink: Array) -> jax.Array:
     """The sign that each weight must keep during a step; zero if it has no kink or stays put."""
     return jnp.where(has_kink, jnp.sign(jnp.where(weights == 0, gap, weights)), 0)
 
 
-def room(weights: Array, direction: Array, sign: Array) -> jax.Array:
+def _room(weights: Array, direction: Array, sign: Array) -> jax.Array:
     """How far each weight can follow a direction before it reaches zero."""
     return jnp.where(direction * sign < 0, jnp.abs(weights / direction), jnp.inf)
 
@@ -134,12 +168,12 @@ def step_within_orthant(
     Each round solves for the free weights and follows the solution, holding at exactly zero those
     that reach it. If that does not pay, it goes less far: up to the first such weight always does.
     """
-    sign = orthant(weights, gap, has_kink)
+    sign = _orthant(weights, gap, has_kink)
 
     def advance(state: tuple) -> tuple:
         step, gradient, free, _, count = state
         direction = solve(gradient, free)
-        rooms = room(weights + step, direction, sign)
+        rooms = _room(weights + step, direction, sign)
         first = jnp.minimum(rooms.min(), 1)
 
         def attempt(trial: tuple) -> tuple:

@@ -1,15 +1,16 @@
-"""The one loop and the one stopping rule. A method supplies the steps."""
+"""The one loop. A method supplies its steps and their evidence, and the loop names the verdict."""
 
 import dataclasses
 import enum
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxent._arrays import Array, cast_floats, dot, pytree, static
-from jaxent.solvers.standard import Point, Standard
+from jaxent._arrays import Array, pytree
+from jaxent.solvers.scaled import MOST_BLUR, Optimality, ScaledProblem
 
 
 class Status(enum.IntEnum):
@@ -20,8 +21,8 @@ class Status(enum.IntEnum):
         BOUNDARY: The constraints hold, but only as some weights diverge. `probs` is the limit.
         INFEASIBLE: A certificate shows that no distribution meets the constraints.
         MAX_STEPS: The steps ran out.
-        STALLED: No step makes progress at this precision.
-        INVALID: Traced input holds a bad value, such as NaN or a negative count.
+        STALLED: No step makes progress at this precision, or the results' precision is too low.
+        INVALID: Traced input holds a bad value, or the start is not in the model's domain.
     """
 
     CONVERGED = 0
@@ -32,74 +33,10 @@ class Status(enum.IntEnum):
     INVALID = 5
 
 
-_RUNNING, _UNCONFIRMED = -1, -2
-_STEPS_TO_FINISH = 30
-
-
-@pytree
-class Evidence:
-    """What a step has learned, beyond the residual.
-
-    Attributes:
-        direction: The certificate, if `refuted` or `fading`.
-        refuted: No distribution meets the constraints.
-        fading: The step only drains outcomes of their mass, as on the way to a face.
-        finished: Further steps would change nothing that matters, if the residual is small.
-        stuck: Further steps are pointless, whatever the residual.
-        unresolved: Ψ still rises along a direction too flat for the residual to show.
-    """
-
-    direction: Array
-    refuted: Array = False
-    fading: Array = False
-    finished: Array = True
-    stuck: Array = False
-    unresolved: Array = False
-
-
-Step = Callable[[Point, Any], tuple[Point, Any, Evidence]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Method:
-    """A way to step. One with a `budget` is a shortcut, and hands on what it leaves unsettled."""
-
-    budget: int | None = dataclasses.field(default=None, init=False, repr=False)
-    narrow: bool = dataclasses.field(default=False, init=False, repr=False)  # works in float32
-
-    @property
-    def starts_unseen(self) -> bool:
-        """Whether the first step only evaluates the start, and so does not count."""
-        return False
-
-    def start(
-        self, problem: Standard, weights: Array, tol: Array
-    ) -> tuple[Point, Any, Evidence, Step]:
-        """The first point, the method's memory, what is known so far, and the step function."""
-        raise NotImplementedError
-
-    def is_useful(self, problem: Standard, end: Point) -> Array:
-        """Whether the next method should go on from where this one failed to settle."""
-        return jnp.isfinite(end.residual)
-
-
-@dataclasses.dataclass(frozen=True)
-class Confirm(Method):
-    """Takes no step: it judges in float64 what a float32 method found."""
-
-    budget: int | None = 0
-
-    def start(
-        self, problem: Standard, weights: Array, tol: Array
-    ) -> tuple[Point, Any, Evidence, Step]:
-        _, probs, log_z = problem.softmax(weights)
-        narrow, narrow_probs = cast_floats((problem, probs), jnp.float32)
-        variance = narrow.features.variances(narrow.shares, narrow_probs)  # only a unit of measure
-        point = problem.point(
-            weights, log_z, problem.shortfall(probs), variance.astype(probs.dtype)
-        )
-        evidence = Evidence(weights)
-        return point, None, evidence, lambda point, _: (point, None, evidence)
+# Before its verdict, the status of a search is the kind of pass that it takes next.
+NEW, DRAFT, ROUGH, EXACT = -4, -3, -2, -1
+_LEAST_TO_DRAFT = 30  # a draft's steps are not counted, so none is made if few are allowed
+_NOTES = 12  # scalars that a method may carry
 
 
 @pytree
@@ -110,126 +47,214 @@ class History:
     residual: Array
 
 
-@pytree
-class Search:
-    """Where a search stands. It holds nothing of the size of the outcomes."""
+class Search(NamedTuple):
+    """Where a search stands. It holds nothing of the size of the data.
+
+    Attributes:
+        weights: The best so far. `mean`, `variance`, `dual` and `residual` are theirs.
+        dual: `-inf` until the weights have been evaluated, which is not counted as a step.
+        notes: The method's own scalars.
+        memory: The method's own pytree.
+    """
 
     weights: Array
+    direction: Array
+    certificate: Array
+    mean: Array
+    variance: Array
+    status: Array
     steps: Array
-    history: History | None
-    status: Array = None
-    residual: Array = None
-    dual: Array = None
-    shortfall: Array = None
-    certificate: Array = None
+    dual: Array
+    residual: Array
+    notes: tuple
+    memory: Any
+    history: Array | None
+
+    def packed(self, scale: Array = 1.0) -> "Packed":
+        """`scale` is the unit of the weights here; in the result it is one."""
+        scalars = (*self[5:9], *self.notes, *[0.0] * (_NOTES - len(self.notes)))
+        halves = (jnp.array(half, np.float64) for half in (scalars[:8], scalars[8:]))
+        vectors = jnp.stack(self[:5]) * _units(scale)
+        return Packed(vectors, jnp.stack(list(halves)), self.memory, self.history)
+
+
+def _units(scale: Array) -> Array:
+    if isinstance(scale, float):
+        return scale
+    return jnp.stack([scale, scale, scale, 1 / scale, scale**-2])
+
+
+class Packed(NamedTuple):
+    """A `Search` in two arrays. Each that a loop carries is a kernel, as is each eight scalars."""
+
+    vectors: Array
+    scalars: Array
+    memory: Any
+    history: Array | None
+
+    @classmethod
+    def blank(cls, size: int, memory: Any, history_length: int | None) -> "Packed":
+        scalars = np.array([NEW, -1, -np.inf, np.inf, *[0] * _NOTES]).reshape(2, 8)
+        history = None if history_length is None else np.zeros((history_length, 2))
+        return cls(np.zeros((5, size)), scalars, memory, history)
 
     @property
-    def converged(self) -> jax.Array:
-        """At the precision that the last method worked in."""
-        return (self.status == Status.CONVERGED) | (self.status == _UNCONFIRMED)
+    def status(self) -> Array:
+        return self.scalars[..., 0, 0]
 
     @property
-    def unsettled(self) -> jax.Array:
-        return (self.status < 0) | (self.status >= Status.MAX_STEPS)
+    def steps(self) -> Array:
+        return self.scalars[..., 0, 1]
+
+    def unpacked(self, scale: Array = 1.0) -> Search:
+        scalars, vectors = tuple(self.scalars.ravel()), self.vectors / _units(scale)
+        return Search._make((*vectors, *scalars[:4], scalars[4:], self.memory, self.history))
 
 
-@pytree
-class Limits:
-    """When to stop, and whom to tell of each step."""
+class Evidence(NamedTuple):
+    """What a step has shown."""
 
-    tol: Array
+    solved: Array
+    refuted: Array
+    stuck: Array
+    invalid: Array
+    on_face: Array = False
+
+
+class Limits(NamedTuple):
+    """When to stop. `pause` is a count of steps after which to return with no verdict."""
+
     max_steps: Array
-    report: Callable[[int, float], None] | None = static(default=None)
+    pause: Array | None = None
 
 
-def iterate(method: Method, problem: Standard, search: Search, limits: Limits) -> Search:
-    """Step from where `search` stands until there is a verdict."""
-    if not method.narrow:
-        return _iterate(method, problem, search, limits)
-    limits = dataclasses.replace(limits, tol=jnp.maximum(0.9 * limits.tol, 1e-5))
-    end = cast_floats(
-        _iterate(method, *cast_floats((problem, search, limits), jnp.float32)), jnp.float64
-    )
-    # Only float64 gives verdicts.
-    status = jnp.where(end.status == Status.CONVERGED, _UNCONFIRMED, jnp.int32(Status.STALLED))
-    return dataclasses.replace(end, status=status)
+class Step:
+    """One iteration of a method on a problem. `rough` and `draft` are as in `Effort`."""
+
+    first_notes: tuple = ()
+
+    def __call__(self, search: Search, rough: Array, draft: Array) -> tuple[Search, Evidence]:
+        raise NotImplementedError
 
 
-def _iterate(method: Method, problem: Standard, search: Search, limits: Limits) -> Search:
-    last = limits.max_steps
-    if method.budget is not None:
-        last = jnp.minimum(last, search.steps + method.budget)
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """A way to step."""
 
-    def judge(point: Point, evidence: Evidence, steps: Array, history: History | None) -> Search:
-        met = (point.residual <= limits.tol) & jnp.logical_not(evidence.unresolved)
-        over = evidence.stuck | (steps >= last)
-        solved = met & (evidence.finished | (over & (method.budget is None)))
-        status = jnp.int32(_RUNNING)
-        for verdict, holds in (  # later lines overrule earlier ones
-            (Status.MAX_STEPS, over),
-            (Status.STALLED, evidence.stuck | jnp.isnan(point.residual)),
-            (Status.CONVERGED, solved),
-            (Status.BOUNDARY, solved & evidence.fading),
-            (Status.INFEASIBLE, evidence.refuted),
-        ):
-            status = jnp.where(holds, jnp.int32(verdict), status)
-        if history is not None:
-            history = History(
-                history.dual.at[steps].set(point.dual),
-                history.residual.at[steps].set(point.residual),
-            )
-        return Search(
-            point.weights,
-            steps,
-            history,
-            status,
-            point.residual,
-            point.dual,
-            point.shortfall,
-            evidence.direction,
+    max_steps = 0  # by default
+
+    def prepared(self, problem: ScaledProblem, shared: bool) -> ScaledProblem:
+        return problem
+
+    def blank_memory(self, size: int) -> Any:
+        """Any memory that can be made on the host, for one problem alone."""
+        return None
+
+    def first_memory(self, problem: ScaledProblem, weights: Array) -> Any:
+        return None
+
+    def stepper(self, problem: ScaledProblem, tol: Array | None) -> Step:
+        raise NotImplementedError
+
+    def work(self, problem: ScaledProblem) -> float:
+        """Roughly how many multiplications a step takes."""
+        return 4 * problem.model.work
+
+
+def default_tol(problem: ScaledProblem) -> float:
+    return 1e-10 if problem.precision.dtype == np.float64 else 1e-5
+
+
+def judged_by_residual(
+    problem: ScaledProblem, search: Search, at: Any, now: Optimality, tol: Array, stuck: Array
+) -> tuple[Search, Evidence]:
+    """The end of a step that has no curvature to go by. If Ψ is not finite, it is taken back."""
+    (certificate,), _, (refuted,) = problem.certificates(at.weights[None], now, tol)
+    finite = jnp.isfinite(now.dual) & ~jnp.isnan(now.residual)
+    found = {
+        "weights": at.weights,
+        "certificate": certificate,
+        "mean": at.mean,
+        "variance": at.variance,
+        "dual": now.dual,
+        "residual": now.residual,
+    }
+    kept: dict[str, Any] = {
+        name: jnp.where(finite, new, getattr(search, name)) for name, new in found.items()
+    }
+    invalid = ~finite & (search.dual == -jnp.inf)
+    met = finite & (now.residual <= tol)
+    solved, stuck = met & (now.blur <= MOST_BLUR), stuck | met
+    return search._replace(**kept), Evidence(solved, finite & refuted, stuck | ~finite, invalid)
+
+
+def iterate(
+    step: Step,
+    search: Search,
+    rough: Array | None,
+    drafts: bool,
+    limits: Limits,
+    report: Callable | None,
+) -> Search:
+    """Step until there is a verdict.
+
+    Args:
+        rough: Whether to take only the draft and rough passes, or only exact ones. None is all.
+        drafts: Whether a search may be at the draft stage.
+    """
+
+    def afresh(search: Search, condition: Array) -> Search:
+        notes = [*step.first_notes, *[0] * _NOTES]
+        return search._replace(
+            dual=jnp.where(condition, -jnp.inf, search.dual),
+            notes=tuple(
+                jnp.where(condition, *pair) for pair in zip(notes, search.notes, strict=False)
+            ),
         )
 
-    def advance(state: tuple[Point, Any, Search]) -> tuple[Point, Any, Search]:
-        point, memory, now = state
-        point, memory, evidence = step(point, memory)
-        if limits.report is not None:
-            jax.debug.callback(limits.report, now.steps + 1, point.residual)
-        return point, memory, judge(point, evidence, now.steps + 1, now.history)
+    def advance(state: Packed) -> Packed:
+        stage = state.status
+        is_rough, draft = stage < EXACT if rough is None else rough, drafts and stage == DRAFT
+        search, evidence = step(state.unpacked(), is_rough, draft)
+        steps, status = search.steps + 1, stage
+        for holds, verdict in (  # later lines overrule earlier ones
+            (steps >= limits.max_steps, Status.MAX_STEPS),
+            (evidence.stuck, Status.STALLED),
+            (evidence.solved, Status.CONVERGED),
+            (evidence.solved & evidence.on_face, Status.BOUNDARY),
+            (evidence.refuted, Status.INFEASIBLE),
+            (evidence.invalid, Status.INVALID),
+        ):
+            status = jnp.where(holds, float(verdict), status)
+        history = search.history
+        if history is not None:
+            history = history.at[steps.astype(np.int32)].set([search.dual, search.residual])
+        if report is not None:
+            report(steps, search.residual)
+        search = search._replace(status=status, steps=steps, history=history)
+        if is_rough is False:
+            return search.packed()
+        # A draft only finds a start, and is dropped if it fails. Rough passes can only succeed.
+        failed = status > Status.CONVERGED
+        hands_on = (draft & (status >= 0)) | (is_rough & failed)
+        search = search._replace(
+            weights=jnp.where(draft & failed, 0, search.weights),
+            status=jnp.where(hands_on, stage + 1, status),
+            steps=jnp.where(hands_on, jnp.where(draft, -1, steps - 1), steps),
+        )
+        return afresh(search, hands_on).packed()
 
-    point, memory, evidence, step = method.start(problem, search.weights, limits.tol)
-    if search.status is not None:
-        evidence = dataclasses.replace(evidence, finished=search.converged)
-    steps = search.steps - 1 if method.starts_unseen else search.steps
-    state = (point, memory, judge(point, evidence, steps, search.history))
-    if method.budget == 0:
-        return state[2]
-    point, _, end = jax.lax.while_loop(lambda state: state[2].status == _RUNNING, advance, state)
-    if method.budget is None:
-        return end
-    # Steps that are thrown away are not counted, and none are kept that would leave too few.
-    useful = method.is_useful(problem, point) & (limits.max_steps - end.steps >= _STEPS_TO_FINISH)
-    kept = useful | ~end.unsettled
-    return dataclasses.replace(
-        end,
-        weights=jnp.where(kept, end.weights, search.weights),
-        steps=jnp.where(kept, end.steps, search.steps),
+    def goes_on(state: Packed) -> jax.Array:
+        pending = is_pending(state.status, False if rough is None else rough)
+        return pending if limits.pause is None else pending & (state.steps < limits.pause)
+
+    new = search.status == NEW
+    stage = jnp.where(
+        drafts & (limits.max_steps >= _LEAST_TO_DRAFT), DRAFT, EXACT if rough is False else ROUGH
     )
+    search = afresh(search._replace(status=jnp.where(new, stage, search.status)), new)
+    return jax.lax.while_loop(goes_on, advance, search.packed()).unpacked()
 
 
-def refutes(problem: Standard, point: Point, direction: Array, tol: Array) -> tuple[Array, Array]:
-    """Make a certificate u of a direction, and say whether it proves the constraints infeasible.
-
-    It does if Σ min(u·lower, u·upper) exceeds the most that u·f can average, by more than the
-    tolerance and rounding could explain.
-    """
-    constraints = problem.constraints
-    if problem.joint is not None:  # the data themselves meet the constraints
-        return direction, False
-    u = jnp.where(constraints.variance == 0, constraints.admissible(direction), 0)
-    scores = problem.scores(u)
-    if problem.log_prior is not None:
-        scores = jnp.where(problem.log_prior == -jnp.inf, -jnp.inf, scores)
-    bound = constraints.bound(u)
-    excess = dot(u, bound) - jnp.sum(problem.shares * scores.max(1))
-    slack = point.allowance + 4 * problem.eps * jnp.abs(bound) + tol * jnp.sqrt(point.variance) / 2
-    return u, excess > dot(jnp.abs(u), slack)
+def is_pending(status: Array, rough: Array) -> jax.Array:
+    return status < jnp.where(rough, EXACT, 0)

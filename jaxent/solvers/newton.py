@@ -1,227 +1,290 @@
-"""Damped Newton's method."""
+"""Newton's step. `docs/architecture.md` derives it.
+
+Each iteration expands the model at one trial point and makes one linear solve. If Ψ did not rise
+enough, the next iteration tries a shorter step; there is no other line search.
+"""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxent._arrays import Array, dot, pytree
-from jaxent.features.base import FeatureMap
-from jaxent.features.dense import Dense
+from jaxent._arrays import Array, either, totals
+from jaxent.models.base import Effort, Expansion
 from jaxent.solvers import linear
-from jaxent.solvers.line import Line
-from jaxent.solvers.loop import Evidence, Method, Step, refutes
-from jaxent.solvers.preconditioners import preconditioner
-from jaxent.solvers.standard import Point, Standard
+from jaxent.solvers.loop import Evidence, Method, Search, Step
+from jaxent.solvers.scaled import EPS, Optimality, ScaledProblem
+from jaxent.solvers.stopping import Aim, Tolerance
+from jaxent.solvers.trial import NO_FACE, ON_FACE, Direction, Trial
 
 MAX_HESSIAN = 8192
+
+_FIRST_RADIUS = 2.0  # the root mean square change in the scores that a first step may make
+_MOST_DAMPING = 1e-4  # a covariance that needs more to be factored is not semidefinite
+_MOST_IDLE = 16  # accepted steps in a row that bring nothing
+_NEAR = 1e-5  # a slope below which the next step hardly changes the covariance
+_DRAFTED = 1e-4  # a slope below which one more step is as good as a draft can be
+_HOPELESS = 1e3  # a slope that says the targets are far out, or out of reach
+_MOST_ROUGH = {True: 12, False: 60}  # steps with a matrix, and with inexact solves
+_MOST_KEPT = 256  # weights whose covariance is carried from step to step
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Newton:
+class Newton(Method):
     """Damped Newton's method: the default solver, and the one that takes bounds and `l1`.
 
     Args:
         hessian: How each step is solved. `"auto"` chooses by size between `"exact"`, which forms
             and factors the covariance of the features, and `"cg"`, which is preconditioned
-            conjugate gradients with no matrix. `"autodiff"` takes `jax.grad` and `jax.hessian` of
-            the dual and uses no fast path. A matrix is refused beyond 8,192 weights.
+            conjugate gradients with no matrix. `"autodiff"` forms it by differentiating the
+            log-partition function, and uses no fast path. A matrix is refused beyond 8,192 weights.
     """
 
     hessian: Literal["auto", "exact", "cg", "autodiff"] = "auto"
+    max_steps = 2000
 
     def __post_init__(self) -> None:
         if self.hessian not in ("auto", "exact", "cg", "autodiff"):
             raise ValueError(f"hessian must be auto, exact, cg or autodiff, not {self.hessian!r}.")
 
-
-def prefers_matrix(features: FeatureMap) -> bool:
-    """Whether forming the Hessian is cheaper than the products that conjugate gradients need."""
-    size, cost = features.size, features.size * features.work
-    if isinstance(features, Dense):
-        return size <= 256 or (size <= 2048 and cost <= 1e10)
-    return size <= 8 or (size <= 512 and cost <= 2e7)
-
-
-def direct_direction(problem: Standard, point: Point, gap: Array, hessian: Array) -> jax.Array:
-    """Newton's direction from the matrix of second derivatives, its ridge included."""
-    if problem.constraints.upper is None:
-        return linear.solve_definite(hessian, gap, jnp.ones(len(gap), bool))
-    return linear.step_within_orthant(
-        lambda rhs, free: linear.solve_definite(hessian, rhs, free),
-        lambda vector: (hessian * vector).sum(1),
-        point.weights,
-        gap,
-        problem.constraints.has_kink,
-        rounds=min(len(gap) + 1, 50),
-    )
-
-
-def _tails_hide_miss(problem: Standard, point: Point, tol: Array) -> Array:
-    """Whether a moment is missed by much of its mean absolute deviation.
-
-    Far outcomes of almost no mass can inflate a variance until, at float32's tolerance, a gross
-    miss looks small beside it.
-    """
-    features = problem.features
-    if not isinstance(features, Dense) or problem.shape[0] > 1 or problem.eps < 1e-10:
-        return False
-    typical = dot(point.probs[0], jnp.abs(features.matrix - (problem.origin - point.shortfall)))
-    allowed = jnp.maximum(1e-3, 100 * tol) * (typical + jnp.sqrt(problem.constraints.variance))
-    return (jnp.abs(point.gap) > allowed + point.noise + problem.offset_rounding).any()
-
-
-@pytree
-class _Memory:
-    """What the guarded step carries along, to notice a stall or a face."""
-
-    ridge: Array
-    least_curvature: Array
-    least_residual: Array
-    idle_steps: Array
-    best_dual: Array
-    skew: Array
-    on_face: Array
-    recession: Array  # the direction in which the weights diverge, once on a face
-
-    @classmethod
-    def at(cls, point: Point, ridge: float) -> "_Memory":
-        first, infinity, zero = (jnp.full_like(point.dual, x) for x in (ridge, jnp.inf, 0))
-        idle, on_face = jnp.int32(0), jnp.array(False)
-        return cls(first, infinity, infinity, idle, point.dual, zero, on_face, point.weights)
-
-    def after(
-        self,
-        line: Line,
-        direction: Array,
-        length: Array,
-        point: Point,
-        broken: Array,
-        least_ridge: float,
-    ) -> "_Memory":
-        """After a step to `point`. It is `broken` if the ridge was too small to factor with."""
-        progress = ~broken & (
-            (line.curvature < 0.8 * self.least_curvature)
-            | (point.residual < 0.8 * self.least_residual)
-            | ((length * line.clear_slope > 100 * line.eps) & (point.dual > self.best_dual))
-        )
-        on_face = line.reaches_face | (self.on_face & ~line.leaves_face)
-        curvature = jnp.where(broken, jnp.inf, line.curvature)
-        return _Memory(
-            ridge=jnp.where(broken, self.ridge * 64, jnp.maximum(self.ridge / 8, least_ridge)),
-            least_curvature=jnp.minimum(self.least_curvature, curvature),
-            least_residual=jnp.minimum(self.least_residual, point.residual),
-            idle_steps=jnp.where(progress, 0, self.idle_steps + 1),
-            best_dual=jnp.maximum(self.best_dual, point.dual),
-            skew=line.skew,
-            on_face=on_face,
-            recession=jnp.where(self.on_face & on_face, self.recession, direction),
-        )
-
-
-@dataclasses.dataclass(frozen=True)
-class Guarded(Method):
-    """Newton's step with every safeguard."""
-
-    hessian: str = "exact"
-
-    def start(
-        self, problem: Standard, weights: Array, tol: Array
-    ) -> tuple[Point, Any, Evidence, Step]:
-        constraints = problem.constraints
-        least_ridge = problem.eps * (1 if self.hessian == "cg" else 2 + problem.features.size**0.5)
-        solve = by_cg(problem, tol, False) if self.hessian == "cg" else self._by_matrix(problem)
-
-        def step(point: Point, memory: _Memory) -> tuple[Point, _Memory, Evidence]:
-            gap = problem.demands(point, memory.on_face)
-            ridge = memory.ridge * point.variance + point.least_curvature + (problem.eps * gap) ** 2
-            direction = solve(point, gap, ridge)
-            broken = ~jnp.isfinite(direction).all()
-            direction = jnp.where(broken, 0, direction)
-
-            line = Line.along(problem, point, gap, ridge, direction)
-            sign = linear.orthant(point.weights, gap, constraints.has_kink)
-            room = linear.room(point.weights, direction, sign).min()
-            length = line.search(jnp.where((line.damping < 0.5) | line.unresolved, room, 1))
-            length = jnp.where(line.reaches_face, jnp.minimum(line.length_to_limit, room), length)
-            moved = point.weights + length * direction
-            after = problem.evaluate(jnp.where(moved * sign < 0, 0, moved), careful=True)
-
-            # A step that mends the errors of a long draining step looks unskewed too.
-            unskewed = (jnp.abs(line.skew) < 0.05) & (memory.skew > -0.5)
-            error = line.curvature**0.5 * (jnp.abs(line.skew) + line.damping + jnp.abs(1 - length))
-            memory = memory.after(line, direction, length, after, broken, least_ridge)
-            by_step, step_refutes = refutes(problem, point, direction, tol)
-            by_weights, weights_refute = refutes(problem, point, point.weights, tol)
-            certificate = jnp.where(weights_refute, by_weights, memory.recession)
-            evidence = Evidence(
-                jnp.where(step_refutes, by_step, certificate),
-                refuted=step_refutes | weights_refute,
-                fading=line.fading | memory.on_face,
-                finished=(unskewed & (error <= 10 * tol) & ~broken) | memory.on_face,
-                unresolved=(line.unresolved | _tails_hide_miss(problem, after, tol))
-                & ~memory.on_face,
-                stuck=memory.idle_steps >= 6,
+    def uses_matrix(self, problem: ScaledProblem) -> bool:
+        if self.hessian in ("exact", "autodiff") and problem.size > MAX_HESSIAN:
+            raise ValueError(
+                f"A Hessian for {problem.size} weights is too large (the limit is "
+                f"{MAX_HESSIAN}). Use Newton(), which then works without one."
             )
-            return after, memory, evidence
+        if self.hessian == "auto":
+            return problem.model.prefers_matrix(problem.size)
+        return self.hessian != "cg"
 
-        point = problem.evaluate(weights, careful=True)
-        # Starting high keeps rounding errors out of the weights of redundant features.
-        memory = _Memory.at(point, least_ridge if self.hessian == "cg" else problem.eps**0.5)
-        return point, memory, Evidence(jnp.zeros_like(weights), finished=False), step
+    def prepared(self, problem: ScaledProblem, shared: bool) -> ScaledProblem:
+        if self.hessian == "autodiff":
+            return dataclasses.replace(problem, model=problem.model.by_autodiff())
+        model = problem.model.prepared(self.uses_matrix(problem), shared)
+        return dataclasses.replace(problem, model=model)
 
-    def _by_matrix(self, problem: Standard) -> Callable[[Point, Array, Array], jax.Array]:
-        def solve(point: Point, gap: Array, ridge: Array) -> jax.Array:
-            if self.hessian == "exact":
-                added = problem.constraints.variance + ridge
-                return direct_direction(
-                    problem, point, gap, problem.covariance(point.probs) + jnp.diag(added)
-                )
-            with jax.default_matmul_precision("highest"):
-                hessian = -jax.hessian(problem.dual)(point.weights)
-                gradient = jax.grad(problem.dual)(point.weights)
-            # Ψ may have a kink where a weight is zero.
-            gap = jnp.where((point.weights == 0) | (gap == 0), gap, gradient)
-            return direct_direction(problem, point, gap, hessian + jnp.diag(ridge))
+    def blank_memory(self, size: int) -> np.ndarray | None:
+        return np.zeros((size, size)) if size <= _MOST_KEPT else None
 
-        return solve
+    def stepper(self, problem: ScaledProblem, tol: Array | None) -> Step:
+        return NewtonStep(problem, tol, self.uses_matrix(problem))
+
+    def work(self, problem: ScaledProblem) -> float:
+        if self.uses_matrix(problem):
+            return problem.model.work * (2 + problem.size / 16) + problem.size**3 / 16
+        return 4 * problem.model.work
 
 
-def by_cg(
-    problem: Standard, tol: Array, shortcut: bool
-) -> Callable[[Point, Array, Array], jax.Array]:
-    approximate = preconditioner(problem)
-    limit = min(20 + 2 * problem.features.size, 250 if shortcut else 2000)
+class Control(NamedTuple):
+    """What one iteration hands to the next, beside the direction.
 
-    def solve(point: Point, gap: Array, ridge: Array) -> jax.Array:
-        added = problem.constraints.variance + ridge
-        added = jnp.where(added + point.variance > 0, added, 1)
-        restricted = approximate(point.probs, point.variance, added)
-        # Solve more exactly as the optimum nears. A shortcut needs only to reach the tolerance; a
-        # step that gives a verdict must also find the flat direction that a face would leave.
-        enough = 0.5 * tol / point.residual if shortcut else 0
-        accuracy = jnp.maximum(point.residual**0.5, enough).clip(1e-3, 0.4)
+    Attributes:
+        length: The multiple of the direction to try.
+        radius: The longest step to be trusted, in the scores' root mean square.
+        damping: The ridge, as a share of each variance.
+        reuse: Whether the last covariance will serve again.
+    """
 
-        def product(vector: Array) -> jax.Array:
-            return problem.covariance_product(point.probs, vector, not shortcut) + added * vector
+    length: Array
+    radius: Array
+    damping: Array
+    least_damping: Array
+    face: Array
+    least_slope: Array
+    idle_steps: Array
+    reuse: Array
 
-        def on(rhs: Array, free: Array) -> jax.Array:
-            return linear.conjugate_gradients(
-                lambda vector: product(vector) * free, restricted(free), rhs * free, accuracy, limit
-            )[0]
 
-        if problem.constraints.upper is None:
-            return on(gap, jnp.ones(len(gap), bool))
-        return linear.step_within_orthant(
-            on,
-            product,
-            point.weights,
-            gap,
-            problem.constraints.has_kink,
-            rounds=10,
+class NewtonStep(Step):
+    def __init__(self, problem: ScaledProblem, tol: Array | None, matrix: bool) -> None:
+        self.problem, self.model, self.matrix = problem, problem.model, matrix
+        self.penalty, self.tolerance = problem.constraints.variance, Tolerance(problem, tol, matrix)
+        self.solve = (linear.by_matrix if matrix else linear.by_products)(problem)
+        least = self.model.eps * (2 + problem.size**0.5 * matrix)
+        # Redundant features whose targets disagree by `tol` then drift by about one in a step.
+        damping = jnp.clip(self.tolerance.finest, max(least, 1e-10), _MOST_DAMPING / 10)
+        control = Control(0, _FIRST_RADIUS, damping, least, NO_FACE, np.inf, 0, False)
+        self.first_notes = (*Direction(np.inf, np.inf, 0, np.inf), *control)
+
+    def __call__(self, search: Search, rough: Array, draft: Array) -> tuple[Search, Evidence]:
+        problem, first = self.problem, search.dual == -jnp.inf
+        last, control = Direction(*search.notes[:4]), Control(*search.notes[4:])
+        weights = search.weights + control.length * search.direction
+        weights = jnp.where(
+            problem.constraints.has_kink & (weights * search.weights < 0), 0, weights
+        )
+        remembers = self.matrix and self.model.has_rough_pass and search.memory is not None
+        effort = Effort(rough, draft, remembers and rough & (control.reuse > 0), search.memory)
+        at = self.model.expand(weights, self.matrix, effort)
+        now = problem.optimality(at)
+        allowed = self.tolerance.allowed(now)
+        trial = Trial.of(problem, search, last, control.length, control.face, at, now, allowed)
+
+        aim, found, longest, certificate, refuted = self.aim(
+            at, now, trial, allowed, control, rough
+        )
+        factored = (aim.slope >= 0) & (aim.slope < jnp.inf)
+        accepted = trial.rose & factored
+        retry = trial.rose & ~factored & (control.damping < _MOST_DAMPING)
+        control = jax.tree.map(
+            lambda ahead, back: jnp.where(accepted, ahead, back),
+            self.after_success(control, last, trial, aim, longest, now),
+            self.after_failure(control, last, trial, retry),
         )
 
-    return solve
+        idle = control.idle_steps >= _MOST_IDLE
+        ended = accepted & self.tolerance.is_reached(trial, last, aim, rough, first, idle)
+        # Rough passes leave whatever is out of the ordinary to exact ones.
+        unusual = (search.steps + 1 >= _MOST_ROUGH[self.matrix]) | (control.idle_steps >= 2)
+        unusual |= (trial.face > NO_FACE) & ~self.tolerance.bounded
+        unusual |= self.matrix & accepted & (aim.slope > _HOPELESS)
+        evidence = Evidence(
+            solved=jnp.where(draft, accepted & (aim.slope < _DRAFTED), ended & aim.is_sharp),
+            refuted=refuted,
+            stuck=ended | idle | (control.radius < 1e-150) | (rough & unusual),
+            invalid=first & ~accepted & ~retry,
+            on_face=trial.face == ON_FACE,
+        )
+
+        def choose(new: Array, old: Array) -> Array:
+            return jnp.where(accepted, new, old)
+
+        drained = accepted & trial.drained & (Control(*search.notes[4:]).face < ON_FACE)
+        certificate = jnp.where(
+            refuted, certificate, jnp.where(drained, search.direction, search.certificate)
+        )
+        return search._replace(
+            # A draft's last step needs no check, as the next pass evaluates it anyway.
+            weights=choose(
+                weights + jnp.where(draft & evidence.solved, aim.vector, 0), search.weights
+            ),
+            direction=choose(aim.vector, search.direction),
+            certificate=certificate,
+            mean=choose(at.mean, search.mean),
+            variance=choose(at.variance, search.variance),
+            dual=choose(now.dual, search.dual),
+            residual=choose(now.residual, search.residual),
+            notes=(*map(choose, found, last), *control),
+            memory=choose(at.covariance, search.memory) if remembers else search.memory,
+        ), evidence
+
+    def aim(
+        self,
+        at: Expansion,
+        now: Optimality,
+        trial: Trial,
+        allowed: Array,
+        control: Control,
+        rough: Array,
+    ) -> tuple[Aim, Direction, Array, Array, Array]:
+        """Newton's direction, how far it may be followed, and any proof of infeasibility."""
+        problem, bounded = self.problem, self.tolerance.bounded
+        # A feature that can no longer move is left alone if its target is met to rounding.
+        constant = (at.variance <= now.allowance * at.magnitude / 4) & (self.penalty == 0)
+        frozen = constant & (jnp.abs(now.gap) <= now.allowance)
+        # A gradient of zero costs conjugate gradients no products.
+        gap = jnp.where(frozen | ~trial.rose | (trial.met & bounded), 0, now.gap)
+        ridge = control.damping * at.variance + at.ridge + frozen * at.magnitude**2
+        ridge += (10 * now.noise) ** 2 + (EPS * gap) ** 2 + 1e-290  # where a variance has vanished
+        vector = self.solve(at, gap, ridge, self.tolerance.forcing(now, allowed), rough)
+
+        size, rounding = jnp.abs(vector), problem.redundancy(at)
+        slope, damped, mean, softness, noise, allowance, excused, rounded = totals(
+            vector * gap,
+            ridge * vector**2,
+            vector * at.mean,
+            self.penalty * vector**2,
+            size * now.noise,
+            size * now.allowance,
+            size * allowed,
+            rounding * vector**2,
+        )
+
+        def probe() -> tuple[Array, ...]:
+            tried = vector[None] if problem.from_data else jnp.stack([vector, at.weights])
+            us, margins, refutes = problem.certificates(tried, now, self.tolerance.tol)
+            variance, longest = self.model.along(at, vector, slope)
+            proof = jnp.where(refutes[0], us[0], us[-1]), refutes[0] | refutes[-1]
+            return variance + softness, margins[0], longest, *proof
+
+        def guess() -> tuple[Array, ...]:
+            unknown = jnp.full_like(slope, jnp.inf)
+            return jnp.maximum(slope - damped, 0), unknown, unknown, vector, jnp.zeros((), bool)
+
+        curvature, margin, *rest = either(rough is True or rough | bounded, guess, probe)
+        # Observed means are exact, so a real direction that stays under the ridge is a real miss.
+        # Well before the scores blur, their rounding masks such a direction.
+        undamped = control.damping <= control.least_damping
+        unreached = (damped > slope / 2) & (curvature > 1e4 * rounded) & (trial.face == NO_FACE)
+        masked = jnp.maximum(1e3 * now.blur, jnp.where(unreached, slope / jnp.sqrt(curvature), 0))
+        aim = Aim(
+            vector,
+            slope,
+            curvature,
+            damped,
+            margin,
+            allowance,
+            lost=slope <= 8 * noise + now.score_noise**2,
+            distinct=curvature > rounded,
+            leaves_miss=damped > excused,
+            undamped=undamped,
+            blur=jnp.where(problem.from_data & undamped, masked, now.blur),
+        )
+        return aim, Direction(slope, curvature, mean, margin), *rest  # type: ignore[return-value]
+
+    def after_success(
+        self,
+        control: Control,
+        last: Direction,
+        trial: Trial,
+        aim: Aim,
+        longest: Array,
+        now: Optimality,
+    ) -> Control:
+        # The ridge must go if it keeps a miss in place, or hides a direction that is more than the
+        # rounding of redundant features. Whatever it does not hide shrinks from step to step.
+        hidden = aim.distinct & (aim.curvature > last.curvature / 100) & (trial.face < ON_FACE)
+        hampered = (aim.damped > aim.slope / 1000) & (aim.leaves_miss | hidden) & ~aim.lost
+        damping = jnp.where(hampered, control.damping / 32, control.damping)
+
+        forecast = control.length * last.slope * (1 - control.length / 2)
+        trusted = (control.length < 1) & (trial.gain >= 0.7 * forecast - now.dual_noise)
+        reach = control.length * jnp.sqrt(last.slope)
+        radius = jnp.fmax(control.radius, jnp.where(trusted, 4 * reach, 0))
+        # With no damping left to shed, the true curvature says how far a hidden direction goes.
+        stretched = hidden & hampered & aim.is_damped & aim.undamped
+        curvature = jnp.where(stretched, aim.curvature, aim.slope)
+        length = jnp.where(stretched, aim.slope / curvature, 1)
+        length = jnp.fmin(jnp.minimum(length, radius * jax.lax.rsqrt(curvature)), longest)
+
+        progress = (trial.gain > now.dual_noise / 10) | (aim.slope < 0.8 * control.least_slope)
+        progress |= hampered & ~aim.undamped
+        return Control(
+            length,
+            radius,
+            jnp.maximum(damping, control.least_damping),
+            control.least_damping,
+            trial.face,
+            jnp.where(progress, aim.slope, control.least_slope),
+            jnp.where(progress, 0, control.idle_steps + 1),
+            (aim.slope < _NEAR) & (aim.slope < last.slope / 100),
+        )
+
+    def after_failure(
+        self, control: Control, last: Direction, trial: Trial, retry: Array
+    ) -> Control:
+        """If the covariance could not be factored, damp it more. Otherwise go less far."""
+        hoped = control.length * last.slope
+        # To the peak of the parabola through what is known, within limits.
+        share = jnp.where(hoped > trial.gain, hoped / (hoped - trial.gain) / 2, 0).clip(0.1, 0.5)
+        damping = jnp.where(retry, 8 * control.damping, control.damping)
+        return control._replace(
+            length=jnp.where(retry, 1, share) * control.length,
+            radius=jnp.where(retry, control.radius, share * control.length * jnp.sqrt(last.slope)),
+            damping=damping,
+            least_damping=jnp.where(retry, damping, control.least_damping),
+            reuse=False,
+        )

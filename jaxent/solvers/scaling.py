@@ -14,17 +14,66 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxent._arrays import Array
-from jaxent.solvers.loop import Evidence, Method, Step, refutes
-from jaxent.solvers.standard import Point, Standard
+from jaxent._arrays import Array, either
+from jaxent.solvers.loop import Evidence, Method, Search, Step, default_tol, judged_by_residual
+from jaxent.solvers.scaled import ScaledProblem
 
 # A target of zero asks for an infinite step; this is as much as a score may change instead.
 _LARGEST_CHANGE = 30
 
 
+@dataclasses.dataclass(frozen=True)
+class _Scaling(Method):
+    max_steps = 200_000
+
+    def levels(self, size: int) -> int:
+        """Into how many levels the sums of the features may be rounded."""
+        return 1
+
+    def work(self, problem: ScaledProblem) -> float:
+        return (8 + self.levels(problem.size)) * problem.model.work
+
+    def stepper(self, problem: ScaledProblem, tol: Array | None) -> Step:
+        tol = default_tol(problem) if tol is None else tol
+        return _ScalingStep(problem, tol, self.levels(problem.size))
+
+
+class _ScalingStep(Step):
+    def __init__(self, problem: ScaledProblem, tol: Array, capacity: int) -> None:
+        table: Any = problem.model
+        self.problem, self.table, self.tol, ones = problem, table, tol, jnp.ones(problem.size)
+        self.positive = table.features.entrywise(lambda f: jnp.maximum(f, 0))
+        self.negative = table.features.entrywise(lambda f: jnp.maximum(-f, 0))
+        below = self.negative.scores(ones)
+        self.signed = below.max() > 0
+        sums = (self.positive.scores(ones) + below).reshape(table.shape)
+        live = (table.shares[:, None] > 0) & table.available
+        self.levels, self.count, self.level_of = _levels(jnp.where(live, sums, 0).ravel(), capacity)
+
+    def __call__(self, search: Search, *_: Array) -> tuple[Search, Evidence]:
+        problem, at = self.problem, self.table.expand(search.weights + search.direction, False)
+        now, mass = problem.optimality(at), self.table.shares[:, None] * self.table.probs(at)
+
+        def fill(i: Array, by_level: Array) -> jax.Array:
+            part = jnp.where(self.level_of == i, mass.ravel(), 0)
+            up = self.positive.moments(part)
+            down = either(self.signed, lambda: self.negative.moments(part), lambda: 0 * up)
+            both = jnp.stack([up, down])
+            return by_level.at[i].set(jnp.where(now.gap > 0, both, both[::-1]))
+
+        by_level = jnp.zeros((len(self.levels), 2, problem.size))
+        by_level = jax.lax.fori_loop(0, self.count, fill, by_level)
+        penalty = problem.constraints.variance
+        length = _root(by_level, self.levels, self.count, penalty, jnp.abs(now.gap))
+        change = jnp.where(jnp.abs(now.gap) > now.noise, jnp.sign(now.gap) * length, 0)
+        stuck = (at.weights + change == at.weights).all()
+        search = search._replace(direction=change)
+        return judged_by_residual(problem, search, at, now, self.tol, stuck)
+
+
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class GIS:
+class GIS(_Scaling):
     """Generalised iterative scaling (Darroch and Ratcliff, 1972).
 
     For non-negative features and no penalty the step is δ = log(b / E f) / C, where C is the
@@ -35,7 +84,7 @@ class GIS:
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class IIS:
+class IIS(_Scaling):
     """Improved iterative scaling (Della Pietra, Della Pietra and Lafferty, 1997).
 
     Like `GIS`, but each outcome counts with its own sum of features, which allows longer steps
@@ -43,56 +92,8 @@ class IIS:
     65,536 weights); sums that lie between levels are rounded up.
     """
 
-
-@dataclasses.dataclass(frozen=True)
-class Scaling(Method):
-    improved: bool = False
-
-    def start(
-        self, problem: Standard, weights: Array, tol: Array
-    ) -> tuple[Point, Any, Evidence, Step]:
-        features, size = problem.features, problem.features.size
-        positive = features.entrywise(lambda f: jnp.maximum(f, 0))
-        negative = features.entrywise(lambda f: jnp.maximum(-f, 0))
-        ones = jnp.ones_like(weights)
-        below = negative.scores(ones)
-        signed = below.max() > 0
-        sums = (positive.scores(ones) + below).reshape(problem.shape)
-        live = (problem.shares[:, None] > 0) & problem.available
-        capacity = max(4, min(64, 2**22 // size)) if self.improved else 1
-        levels, count, level_of = _levels(jnp.where(live, sums, 0).ravel(), capacity)
-
-        def step(point: Point, by_level: Array) -> tuple[Point, Array, Evidence]:
-            mass = (problem.shares[:, None] * point.probs).ravel()
-
-            def fill(i: Array, table: Array) -> jax.Array:
-                part = jnp.where(level_of == i, mass, 0)
-                up = positive.moments(part)
-                down = jax.lax.cond(signed, negative.moments, lambda _: jnp.zeros_like(up), part)
-                rising = point.gap > 0
-                return table.at[i].set(
-                    jnp.stack([jnp.where(rising, up, down), jnp.where(rising, down, up)])
-                )
-
-            by_level = jax.lax.fori_loop(0, count, fill, by_level)
-            length = _root(
-                by_level, levels, count, problem.constraints.variance, jnp.abs(point.gap)
-            )
-            change = jnp.where(jnp.abs(point.gap) > point.noise, jnp.sign(point.gap) * length, 0)
-            after = problem.evaluate(point.weights + change)
-            certificate, refuted = refutes(problem, after, after.weights, tol)
-            return (
-                after,
-                by_level,
-                Evidence(certificate, refuted, stuck=(after.weights == point.weights).all()),
-            )
-
-        return (
-            problem.evaluate(weights),
-            jnp.zeros((capacity, 2, size), weights.dtype),
-            Evidence(weights),
-            step,
-        )
+    def levels(self, size: int) -> int:
+        return max(4, min(64, 2**22 // size))
 
 
 def _levels(sums: Array, capacity: int) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -109,7 +110,7 @@ def _levels(sums: Array, capacity: int) -> tuple[jax.Array, jax.Array, jax.Array
 
     levels = jax.lax.scan(descend, largest, length=capacity)[1]
     count = jnp.sum(levels > 0)
-    return levels, count, jnp.minimum(jnp.searchsorted(-levels, -sums, side="right"), count) - 1
+    return levels, count, jnp.minimum((levels >= sums[:, None]).sum(1), count) - 1
 
 
 def _root(by_level: Array, levels: Array, count: Array, softness: Array, gap: Array) -> jax.Array:

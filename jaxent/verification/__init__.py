@@ -2,16 +2,21 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxent import duality
 from jaxent._arrays import Array
+from jaxent._compiled import compiled
+from jaxent.fitting.solution import Solution
 from jaxent.fitting.solve import solve
 from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
 from jaxent.solvers.loop import Status
+from jaxent.table_problem import TableProblem
+from jaxent.verification.family import Errors, a_start, check_family
 from jaxent.verification.links import at_any_weights, at_optimum, distance, random_point
 from jaxent.verification.maximisers import likeliest_probs, maximiser
 from jaxent.verification.report import Link, Report
@@ -33,19 +38,30 @@ _CLAIMS = {
     "duality_gap": "the duality gap is zero",
 }
 
+_FAMILY_CLAIMS = {
+    "gradient": "jax.grad(A) integrates to A",
+    "hessian": "jax.hessian(A) integrates to jax.grad(A)",
+    "convexity": "A is convex",
+}
+
 
 @on_automatic_axes
-def verify(problem: Problem, *, dual: Dual | None = None, seed: int = 0) -> Report:
+def verify(
+    problem: Problem, *, dual: Dual | None = None, seed: int = 0, init: Any = None
+) -> Report:
     """Check each link of the theorem on a problem, at random weights and at the optimum.
 
     Links that need observed data are reported as not applicable without it. Tolerances are
-    multiples of the precision's rounding error, and grow with the size of the scores.
+    multiples of the precision's rounding error, and grow with the size of the scores. A
+    `family_problem` has no probabilities. Its function's derivatives and convexity are checked
+    around the optimum, and its constraints at it.
 
     Args:
         problem: A concrete problem with targets or data.
         dual: Your own Ψ as a JAX function `f(weights, problem)`, to check a derivation. Every
             link is then judged by it, and those at the optimum by its own maximiser.
         seed: For the random weights.
+        init: As in `solve`.
 
     >>> import jaxent
     >>> coin = jaxent.moment_problem([0, 1], counts=[2, 8])
@@ -54,14 +70,38 @@ def verify(problem: Problem, *, dual: Dual | None = None, seed: int = 0) -> Repo
     >>> jaxent.verify(coin, dual=lambda w, p: 0.8 * w[0] + jaxent.log_partition(w, p)).ok
     False
     """
-    rng, eps = np.random.default_rng(seed), float(np.finfo(problem.dtype).eps)
-    solution = solve(problem, tol=1e-10 if problem.dtype == np.float64 else None, throw=False)
+    rng, listed = np.random.default_rng(seed), isinstance(problem, TableProblem)
+    if not listed:
+        init = (
+            a_start(problem, rng) if init is None else duality.flat_weights(init, problem, "init")
+        )
+    tol = 1e-10 if problem.dtype == np.float64 else None
+    solution = solve(problem, tol=tol, init=init, throw=False)
+    if isinstance(problem, TableProblem):
+        claims, errors = _CLAIMS, _check_table(problem, dual, solution, rng)
+    else:
+        claims, errors = _CLAIMS | _FAMILY_CLAIMS, check_family(problem, dual, solution, init, rng)
+
+    def worst(pairs: list[tuple[float, float]]) -> tuple[float, ...]:
+        return pairs[int(np.argmax([error / tolerance for error, tolerance in pairs]))]
+
+    links = {
+        name: Link(claim, *worst(errors[name])) if errors.get(name) else Link(claim)
+        for name, claim in claims.items()
+    }
+    return Report(links, Status(int(solution.status)))
+
+
+def _check_table(
+    problem: TableProblem, dual: Dual | None, solution: Solution, rng: np.random.Generator
+) -> Errors:
+    eps = float(np.finfo(problem.dtype).eps)
     derivatives = _compiled_derivatives if dual is None else functools.partial(_derivatives, dual)
     size = problem.features.size
     full = (
         size <= 64 and size * problem.features.work <= 2**24
     )  # else a few Hessian-vector products
-    errors: dict[str, list[tuple[float, float]]] = {name: [] for name in _CLAIMS}
+    errors: Errors = {name: [] for name in _CLAIMS}
     points = []
     for _ in range(3):
         draws = rng.normal(size=(3, size)).astype(problem.dtype)
@@ -88,16 +128,7 @@ def verify(problem: Problem, *, dual: Dual | None = None, seed: int = 0) -> Repo
     for name, error in found.items():
         tolerance = max(eps**0.5 * (10 if name == "maximiser" else 1), 64 * eps * float(magnitude))
         errors[name].append((float(error) if solution.ok else np.inf, min(tolerance, 0.01)))
-
-    def worst(pairs: list[tuple[float, float]]) -> tuple[float, ...]:
-        return (
-            pairs[int(np.argmax([error / tolerance for error, tolerance in pairs]))]
-            if pairs
-            else ()
-        )
-
-    links = {name: Link(claim, *worst(errors[name])) for name, claim in _CLAIMS.items()}
-    return Report(links, Status(int(solution.status)))
+    return errors
 
 
 def _flat(dual: Dual, problem: Problem) -> Callable[[Array], Array]:
@@ -105,7 +136,7 @@ def _flat(dual: Dual, problem: Problem) -> Callable[[Array], Array]:
 
 
 def _better_weights(
-    dual: Dual, problem: Problem, optimum: Array, elsewhere: Array, rounding: float
+    dual: Dual, problem: TableProblem, optimum: Array, elsewhere: Array, rounding: float
 ) -> Array | None:
     """The maximiser of the user's dual, unless the true optimum is one to within rounding.
 
@@ -130,4 +161,4 @@ def _derivatives(
         return flat(weights), gradient, jax.vmap(curve)(directions)
 
 
-_compiled_derivatives = jax.jit(functools.partial(_derivatives, duality.dual))
+_compiled_derivatives = compiled(functools.partial(_derivatives, duality.dual))

@@ -6,17 +6,18 @@ import numpy as np
 
 from jaxent import duality
 from jaxent._arrays import Array, dot, row_sums
-from jaxent.problem import Problem
-from jaxent.solvers.standard import Units, standardise
+from jaxent._compiled import compiled
+from jaxent.solvers.scaled import ScaledProblem
+from jaxent.table_problem import TableProblem
 
 
-def _spread(problem: Problem, probs: Array) -> jax.Array:
+def _spread(problem: TableProblem, probs: Array) -> jax.Array:
     """Each feature's standard deviation."""
-    standard, units = standardise(problem)
-    return jnp.sqrt(standard.features.variances(standard.shares, probs)) / units.scale
+    table, scale = problem.conditioned().model.rescaled()
+    return jnp.sqrt(table.features.variances(table.shares, probs)) / scale  # type: ignore[attr-defined]
 
 
-def _magnitudes(problem: Problem, weights: Array, probs: Array) -> tuple[jax.Array, jax.Array]:
+def _magnitudes(problem: TableProblem, weights: Array, probs: Array) -> tuple[jax.Array, jax.Array]:
     """The sizes of the features and of the terms of Ψ, to which rounding is relative."""
     bound = problem.targets.bound(weights.reshape(problem.weight_shape)).ravel()
     features = _spread(problem, probs) + jnp.abs(duality.moments(weights, problem).ravel())
@@ -35,29 +36,29 @@ def _magnitudes(problem: Problem, weights: Array, probs: Array) -> tuple[jax.Arr
     return jnp.where(features > 0, features, 1), total
 
 
-@jax.jit
-def unit_steps(problem: Problem) -> tuple[Units, jax.Array]:
-    """Standard units, and the change of each weight in them that moves the scores by about one."""
-    standard, units = standardise(problem)
-    spread = jnp.sqrt(
-        standard.features.variances(standard.shares, standard.uniform)
-        + standard.constraints.variance
-    )
-    return units, 1 / jnp.where(spread > standard.eps**0.5, spread, 1)
+@compiled
+def unit_steps(problem: TableProblem) -> jax.Array:
+    """The change of each conditioned weight that moves the scores by about one."""
+    scaled = ScaledProblem.of(problem)
+    variance = scaled.model.typical_variance(jnp.zeros(problem.size, problem.dtype))
+    spread = jnp.sqrt(variance + scaled.constraints.variance)
+    return scaled.scale / jnp.where(spread > np.finfo(problem.dtype).eps ** 0.5, spread, 1)
 
 
-@jax.jit
-def random_point(problem: Problem, draws: Array, directions: Array) -> tuple[jax.Array, jax.Array]:
+@compiled
+def random_point(
+    problem: TableProblem, draws: Array, directions: Array
+) -> tuple[jax.Array, jax.Array]:
     """Weights that give scores of about one, with signs that the bounds allow; and directions."""
-    units, steps = unit_steps(problem)
+    steps = unit_steps(problem)
     weights, allowed = draws * steps / len(draws) ** 0.5, problem.bounds.admissible
     weights = jnp.where(allowed(weights) == 0, allowed(-weights), weights)
-    return units.to_user(weights), jax.vmap(units.to_user)(directions * steps)
+    return problem.from_conditioned(weights), jax.vmap(problem.from_conditioned)(directions * steps)
 
 
-@jax.jit
+@compiled
 def at_any_weights(
-    problem: Problem,
+    problem: TableProblem,
     weights: Array,
     directions: Array,
     noise: Array,
@@ -124,9 +125,9 @@ def at_any_weights(
     return errors, magnitude
 
 
-@jax.jit
+@compiled
 def at_optimum(
-    problem: Problem, weights: Array, given: Array, value: Array
+    problem: TableProblem, weights: Array, given: Array, value: Array
 ) -> tuple[dict[str, Array], Array]:
     weights, bounds, probs = weights.ravel(), problem.bounds, problem.as_table(given)
     sizes, magnitude = _magnitudes(problem, weights, probs)
@@ -134,7 +135,7 @@ def at_optimum(
         problem.features.moments((problem.shares[:, None] * probs).ravel())
         + bounds.variance * weights
     )
-    widest = _spread(problem, standardise(problem)[0].uniform)
+    widest = _spread(problem, problem.model.uniform)
     scale = (
         _spread(problem, probs)
         + jnp.sqrt(bounds.variance)
@@ -151,7 +152,7 @@ def at_optimum(
     return errors, magnitude
 
 
-@jax.jit
-def distance(problem: Problem, probs: Array, others: Array) -> jax.Array:
+@compiled
+def distance(problem: TableProblem, probs: Array, others: Array) -> jax.Array:
     """The mean total variation between two conditional distributions."""
     return dot(problem.shares, jnp.abs(problem.as_table(probs) - others).sum(1)) / 2

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,27 +10,28 @@ import numpy as np
 
 from jaxent import duality
 from jaxent._arrays import Array, dot
-from jaxent.problem import Problem
+from jaxent._compiled import compiled
+from jaxent.models.base import as_matrix
 from jaxent.solvers import linear
-from jaxent.solvers.newton import prefers_matrix
-from jaxent.solvers.standard import standardise
+from jaxent.solvers.scaled import ScaledProblem
+from jaxent.table_problem import TableProblem
 from jaxent.verification.links import unit_steps
 
 _MOST_CALLS = 300  # a user's function need not compile, so each is an eager call
 _MOST_ORTHANTS = 6
 
 
-def maximiser(function: Callable[[Array], Array], problem: Problem, start: Array) -> jax.Array:
+def maximiser(function: Callable[[Array], Array], problem: TableProblem, start: Array) -> jax.Array:
     """The best flat weights that L-BFGS-B finds for any function, of whatever curvature.
 
     A weight with a kink keeps to one side of zero at a time, where the function is smooth.
     """
     from scipy.optimize import Bounds, minimize  # slow to import
 
-    units, steps = unit_steps(problem)
-    objective = jax.value_and_grad(lambda x: -function(units.to_user(x * steps)))
+    steps = unit_steps(problem)
+    objective = jax.value_and_grad(lambda x: -function(problem.from_conditioned(x * steps)))
     lower, upper = jax.device_get(problem.bounds).ends
-    best, least, calls = np.asarray(units.to_standard(start) / steps, float), np.inf, 0
+    best, least, calls = np.asarray(problem.to_conditioned(start) / steps, float), np.inf, 0
 
     def loss(x: np.ndarray) -> tuple[float, np.ndarray]:
         nonlocal best, least, calls
@@ -56,17 +58,18 @@ def maximiser(function: Callable[[Array], Array], problem: Problem, start: Array
             }
             minimize(loss, best, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
     best = np.where(np.abs(best) <= edge, 0, best)
-    return units.to_user(best.astype(problem.dtype) * steps)
+    return problem.from_conditioned(best.astype(problem.dtype) * steps)
 
 
-@jax.jit
-def likeliest_probs(problem: Problem) -> jax.Array:
+@compiled
+def likeliest_probs(problem: TableProblem) -> jax.Array:
     """Maximise `log_likelihood` less the penalty by autodiff alone, with no use of the dual."""
-    standard, units = standardise(problem)
-    data = dataclasses.replace(problem, features=standard.features)
-    constraints, eps = standard.constraints, standard.eps
+    scaled = ScaledProblem.of(dataclasses.replace(problem, from_data=False))
+    table: Any = scaled.model
+    data = dataclasses.replace(problem, features=table.features)
+    constraints, eps = scaled.constraints, np.finfo(problem.dtype).eps
     if not problem.from_data:
-        constraints = constraints.shifted(-standard.features.moments(problem.joint.ravel()))
+        constraints = constraints.shifted(-table.features.moments(problem.joint.ravel()))
 
     def likelihood(weights: Array) -> jax.Array:
         return duality.log_likelihood(weights, data)
@@ -75,18 +78,18 @@ def likeliest_probs(problem: Problem) -> jax.Array:
         weights, idle, steps = state
         slope, curve = jax.linearize(jax.grad(likelihood), weights)
         gap = slope + constraints.bound(weights, -slope) - constraints.variance * weights
-        variance = standard.features.variances(standard.shares, standard.softmax(weights)[1])
+        variance = table.features.variances(table.shares, table.softmax(weights)[0])
         added = constraints.variance + 16 * eps * (variance + eps**0.5)
 
         def product(vector: Array) -> jax.Array:
             return added * vector - curve(vector)
 
         def newton(rhs: Array, free: Array) -> jax.Array:
-            if prefers_matrix(standard.features):
-                return linear.solve_definite(standard.by_column(product), rhs, free)
-            scaled = free / (variance + added)
+            if table.features.prefers_matrix:
+                return linear.solve_definite(as_matrix(product, rhs, table.work), rhs, free)
+            inverse = free / (variance + added)
             return linear.conjugate_gradients(
-                lambda v: product(v) * free, lambda r: r * scaled, rhs * free, 1e-2, 1000
+                lambda v: product(v) * free, lambda r: r * inverse, rhs * free, 1e-2, 1000
             )[0]
 
         direction = linear.step_within_orthant(
@@ -109,8 +112,8 @@ def likeliest_probs(problem: Problem) -> jax.Array:
         )
 
     with jax.default_matmul_precision("highest"):
-        start = (jnp.zeros_like(units.scale), 0, 0)
+        start = (jnp.zeros(problem.size, problem.dtype), 0, 0)
         weights = jax.lax.while_loop(
             lambda state: (state[1] < 3) & (state[2] < 300), improve, start
         )[0]
-    return standard.softmax(weights)[1]
+    return table.softmax(weights)[0]

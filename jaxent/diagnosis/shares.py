@@ -7,13 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import Array
-from jaxent.problem import Problem, mean_offset
-from jaxent.solvers.standard import standardise
+from jaxent._compiled import compiled
+from jaxent.table_problem import TableProblem, mean_offset
 
 _MOST_TRIES = 64  # each is a pass over the features
 
 
-def margin_off_one(problem: Problem, suspects: list[int] | None) -> tuple[list[int], str] | None:
+def margin_off_one(
+    problem: TableProblem, suspects: list[int] | None
+) -> tuple[list[int], str] | None:
     """Features that sum to one in every outcome, and what their targets sum to instead.
 
     It tries the suspects, or without any, each run of neighbouring features.
@@ -36,11 +38,11 @@ def margin_off_one(problem: Problem, suspects: list[int] | None) -> tuple[list[i
     return None
 
 
-def _is_margin(problem: Problem, features: list[int]) -> bool:
+def _is_margin(problem: TableProblem, features: list[int]) -> bool:
     return bool(_sums_to_one(problem, np.isin(np.arange(problem.features.size), features)))
 
 
-def _runs(problem: Problem) -> Iterator[list[int]]:
+def _runs(problem: TableProblem) -> Iterator[list[int]]:
     """The margins whose features are neighbours."""
     # The indicators of a margin are on in as many outcomes as there are.
     counts, outcomes = (np.asarray(x, float) for x in _counts(problem))
@@ -57,14 +59,14 @@ def _runs(problem: Problem) -> Iterator[list[int]]:
             starts = starts[starts > run[-1]]
 
 
-@jax.jit
-def _counts(problem: Problem) -> tuple[jax.Array, jax.Array]:
-    ones = standardise(problem)[0].available[0].astype(problem.dtype)
+@compiled
+def _counts(problem: TableProblem) -> tuple[jax.Array, jax.Array]:
+    ones = problem.model.available[0].astype(problem.dtype)
     return problem.features.moments(ones) + problem.mean_offset * ones.sum(), ones.sum()
 
 
-@jax.jit
-def _sums_to_one(problem: Problem, chosen: Array) -> jax.Array:
+@compiled
+def _sums_to_one(problem: TableProblem, chosen: Array) -> jax.Array:
     sums = problem.features.scores(chosen.astype(problem.dtype))
     sums += jnp.where(chosen, problem.mean_offset, 0).sum()
-    return jnp.all((sums == 1) | ~standardise(problem)[0].available[0])
+    return jnp.all((sums == 1) | ~problem.model.available[0])

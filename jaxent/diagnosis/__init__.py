@@ -1,21 +1,24 @@
 """Why a problem is infeasible, or what its boundary solution gives up."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import Array
+from jaxent._compiled import compiled
 from jaxent.constraints import Constraints
-from jaxent.fitting.diverging import fewest_diverging
-from jaxent.fitting.fit import Options, fit
-from jaxent.fitting.shares import margin_off_one
+from jaxent.diagnosis.diverging import fewest_diverging
+from jaxent.diagnosis.shares import margin_off_one
+from jaxent.fitting.fit import Options, Task, fit
 from jaxent.fitting.solution import Solution
 from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
 from jaxent.solvers.loop import Status
-from jaxent.solvers.standard import standardise
+from jaxent.solvers.scaled import ScaledProblem
+from jaxent.table_problem import TableProblem
 
 # Narrowing a conflict solves the problem again for each suspect.
 _MOST_SUSPECTS, _MOST_WORK = 64, 2**22
@@ -59,6 +62,8 @@ def diagnose(solution: Solution, problem: Problem) -> Diagnosis:
     if np.ndim(solution.status):
         raise ValueError("diagnose takes one solution: pick a member with jax.tree.map.")
     status = Status(int(solution.status))
+    if not isinstance(problem, TableProblem):
+        return _by_certificate(status, solution, problem)
     if status == Status.INFEASIBLE:
         return _infeasible(solution, problem)
     if status == Status.BOUNDARY:
@@ -66,7 +71,23 @@ def diagnose(solution: Solution, problem: Problem) -> Diagnosis:
     # A solver can stall on shares that are slightly off, and never prove them infeasible.
     if status in (Status.MAX_STEPS, Status.STALLED) and (found := _off_margin(problem)):
         return found
-    return Diagnosis(f"The status is {status.name}: neither infeasible nor on a boundary.")
+    return _by_certificate(status, solution, problem)
+
+
+def _by_certificate(status: Status, solution: Solution, problem: Problem) -> Diagnosis:
+    """All that can be said with no list of outcomes."""
+    if status not in (Status.INFEASIBLE, Status.BOUNDARY):
+        return Diagnosis(f"The status is {status.name}: neither infeasible nor on a boundary.")
+    strongest, names = _strongest(np.abs(np.ravel(solution.certificate)), 1e-6), _names(problem)
+    listed = _listed([names[j] for j in strongest])
+    if status == Status.INFEASIBLE:
+        message = f"The constraints are infeasible: by `support`, those on {listed} cannot hold."
+        return Diagnosis(message, tuple(strongest))
+    message = (
+        f"The solution lies on the boundary: some or all of the weights of {listed} diverge. A "
+        "target is at an extreme. l2= would keep the weights finite."
+    )
+    return Diagnosis(message, diverging=tuple(strongest))
 
 
 def _names(problem: Problem) -> list[str]:
@@ -77,18 +98,18 @@ def _listed(items: list[str]) -> str:
     return ", ".join(items[:8]) + (f" and {len(items) - 8} more" if len(items) > 8 else "")
 
 
-@jax.jit
-def _read_certificate(certificate: Array, problem: Problem) -> tuple[jax.Array, ...]:
+@compiled
+def _read_certificate(certificate: Array, problem: TableProblem) -> tuple[jax.Array, ...]:
     """Each feature's part in it and spread; each outcome's depth along it, and which count."""
-    standard, units = standardise(problem)
-    direction = units.to_standard(certificate.ravel())
-    available = standard.available
-    spread = jnp.sqrt(standard.features.variances(standard.shares, standard.uniform))
-    scores = jnp.where(available, standard.scores(direction), -jnp.inf)
-    counted = available & (standard.shares[:, None] > 0)
+    scaled = ScaledProblem.of(problem)
+    table: Any = scaled.model
+    direction = problem.to_conditioned(certificate.ravel()) / scaled.scale
+    spread = jnp.sqrt(table.typical_variance(direction))
+    scores = jnp.where(table.available, table.scores(direction), -jnp.inf)
+    counted = table.available & (table.shares[:, None] > 0)
     depth = jnp.where(counted, scores.max(1, keepdims=True) - scores, 0)
     spread = jnp.where(spread > 0, spread, 1)
-    return jnp.abs(direction) * spread, spread / units.scale, depth, counted
+    return jnp.abs(direction) * spread, spread / scaled.scale, depth, counted
 
 
 def _strongest(influence: np.ndarray, cutoff: float) -> list[int]:
@@ -96,7 +117,7 @@ def _strongest(influence: np.ndarray, cutoff: float) -> list[int]:
     return order[influence[order] > cutoff * influence.max()].tolist()
 
 
-def _boundary(solution: Solution, problem: Problem) -> Diagnosis:
+def _boundary(solution: Solution, problem: TableProblem) -> Diagnosis:
     influence, spread, depth, counted = map(
         np.asarray, _read_certificate(solution.certificate, problem)
     )
@@ -122,9 +143,9 @@ def _boundary(solution: Solution, problem: Problem) -> Diagnosis:
     return Diagnosis(message, vanishing=vanishing, diverging=tuple(diverging))
 
 
-@jax.jit
-def _attainable(problem: Problem, indices: Array) -> tuple[jax.Array, jax.Array]:
-    available = standardise(problem)[0].available
+@compiled
+def _attainable(problem: TableProblem, indices: Array) -> tuple[jax.Array, jax.Array]:
+    available = problem.model.available
 
     def extremes(j: Array) -> tuple[jax.Array, jax.Array]:
         unit = jax.nn.one_hot(j, problem.features.size, dtype=problem.dtype)
@@ -136,7 +157,7 @@ def _attainable(problem: Problem, indices: Array) -> tuple[jax.Array, jax.Array]
     return jax.lax.map(extremes, indices)
 
 
-def _off_margin(problem: Problem, suspects: list[int] | None = None) -> Diagnosis | None:
+def _off_margin(problem: TableProblem, suspects: list[int] | None = None) -> Diagnosis | None:
     if (found := margin_off_one(problem, suspects)) is None:
         return None
     (margin, fault), names = found, _names(problem)
@@ -145,7 +166,7 @@ def _off_margin(problem: Problem, suspects: list[int] | None = None) -> Diagnosi
     return Diagnosis(message, tuple(margin))
 
 
-def _infeasible(solution: Solution, problem: Problem) -> Diagnosis:
+def _infeasible(solution: Solution, problem: TableProblem) -> Diagnosis:
     suspects = _strongest(np.asarray(_read_certificate(solution.certificate, problem)[0]), 0)
     bounds, names = jax.device_get(problem.bounds), _names(problem)
     lower, upper = bounds.ends
@@ -185,7 +206,7 @@ def _infeasible(solution: Solution, problem: Problem) -> Diagnosis:
             np.where(on, lower, -np.inf), np.where(on, upper, np.inf), bounds.variance
         )
         trial = dataclasses.replace(problem, constraints=relaxed)
-        return int(fit(Options(), trial, None, None, None).status) == Status.INFEASIBLE
+        return int(fit(Options(), Task(trial)).status) == Status.INFEASIBLE
 
     if problem.features.work <= _MOST_WORK:
         prefixes = (suspects[:n] for n in (2, 4, 8, 16, 32, _MOST_SUSPECTS))

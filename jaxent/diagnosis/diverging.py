@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import Array
-from jaxent.problem import Problem
+from jaxent._compiled import compiled
+from jaxent.table_problem import TableProblem
 
 # The search runs for every `BoundaryWarning`, so it is kept to about a second.
 _MOST_FEATURES, _MOST_WORK = 256, 2**30  # it takes a pass over the features for each
@@ -20,7 +21,7 @@ _MOST_PROGRAMMES = 150  # for a set that is smaller than one with nothing to spa
 
 
 def fewest_diverging(
-    problem: Problem,
+    problem: TableProblem,
     certificate: Array,
     ranked: np.ndarray,
     spread: Array,
@@ -72,20 +73,22 @@ def fewest_diverging(
     return chosen[direction != 0].tolist() if holds else None
 
 
-@jax.jit
-def _squares(problem: Problem, outcomes: Array) -> jax.Array:
+@compiled
+def _squares(problem: TableProblem, outcomes: Array) -> jax.Array:
     return problem.features.moments_of_squares(outcomes.astype(problem.dtype))
 
 
-@jax.jit
-def _rises(problem: Problem, weights: Array, references: Array) -> jax.Array:
+@compiled
+def _rises(problem: TableProblem, weights: Array, references: Array) -> jax.Array:
     """The flat scores, less that of one outcome in each context."""
     scores = problem.features.scores(weights).reshape(problem.shape)
     return (scores - jnp.take_along_axis(scores, references[:, None], 1)).ravel()
 
 
-@jax.jit
-def _columns(problem: Problem, indices: Array, references: Array, outcomes: Array) -> jax.Array:
+@compiled
+def _columns(
+    problem: TableProblem, indices: Array, references: Array, outcomes: Array
+) -> jax.Array:
     def column(j: Array) -> jax.Array:
         unit = jax.nn.one_hot(j, problem.features.size, dtype=problem.dtype)
         return _rises(problem, unit, references)[outcomes]

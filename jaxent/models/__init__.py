@@ -1,0 +1,1 @@
+"""Models: each gives a log-partition function, which is all that a solver needs."""

@@ -1,0 +1,106 @@
+"""When Newton's method has arrived. A small gradient is not enough if columns nearly repeat."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxent._arrays import Array
+from jaxent.solvers.loop import default_tol
+from jaxent.solvers.scaled import MOST_BLUR, Optimality, ScaledProblem
+from jaxent.solvers.trial import MOST_LEFT, NO_FACE, ON_FACE, Direction, Trial
+
+_SWAY = 1e-3  # over √N, the residual that leaves each of N contexts' probabilities within 1e-4
+_FINEST = 1e-10
+_NOTHING = 1e-12  # a slope that moves no probability in its sixth digit
+
+
+class Aim(NamedTuple):
+    """A new direction. `slope`, `curvature` and `margin` are as in `Direction`.
+
+    Attributes:
+        damped: The part of the slope that the ridge took.
+        allowance: How much of the slope the rounding of the data could explain.
+        lost: The slope is within the rounding of the arithmetic.
+        distinct: The curvature is more than rounding could give to redundant features.
+        leaves_miss: The ridge keeps more of the gap in place than is allowed.
+        undamped: The damping is as low as it can go.
+        blur: The error in the scores that no step can remove, as when large weights cancel.
+    """
+
+    vector: Array
+    slope: Array
+    curvature: Array
+    damped: Array
+    margin: Array
+    allowance: Array
+    lost: Array
+    distinct: Array
+    leaves_miss: Array
+    undamped: Array
+    blur: Array
+
+    @property
+    def is_damped(self) -> Array:
+        return self.damped > self.slope / 2
+
+    @property
+    def is_sharp(self) -> Array:
+        return self.blur <= MOST_BLUR
+
+
+class Tolerance:
+    """The stopping rule.
+
+    Attributes:
+        bounded: Whether the penalty bounds the error by the gradient, which spares a last solve.
+        finest: The least that `tol` may be tightened to.
+        distance: That to the optimum which may be left, in the scores' root mean square.
+    """
+
+    def __init__(self, problem: ScaledProblem, tol: Array | None, matrix: bool) -> None:
+        model, self.penalty, self.matrix = problem.model, problem.constraints.variance, matrix
+        self.bounded = model.is_strongly_concave(self.penalty) if model.is_large else np.False_
+        self.tol = self.finest = default_tol(problem) if tol is None else tol
+        if tol is None and model.is_large:
+            self.tol = jnp.where(self.bounded, min(1e-5, _SWAY / model.observations**0.5), self.tol)
+            self.finest = jnp.where(self.bounded, _FINEST, self.finest)
+        # Conjugate gradients can underestimate the distance.
+        self.distance = (1e-9 if tol is None else jnp.maximum(tol, 1e-9)) / (1 if matrix else 10)
+
+    def allowed(self, now: Optimality) -> Array:
+        """How large each gap may be."""
+        tolerated = self.tol * now.spread
+        if self.finest is not self.tol:
+            # Along columns that nearly repeat each other, the penalty may be all the curvature.
+            guard = jnp.where(self.penalty > 0, MOST_BLUR * jnp.sqrt(self.penalty), jnp.inf)
+            tolerated = jnp.clip(guard, self.finest * now.spread, tolerated)
+        return tolerated + now.allowance + now.score_noise * now.spread
+
+    def forcing(self, now: Optimality, allowed: Array) -> Array:
+        """The relative error to leave in an inexact solve: less as the optimum nears."""
+        if self.matrix:
+            return 0
+        enough = jnp.where(self.bounded, 0.3 / (jnp.abs(now.gap) / allowed).max(), 0)
+        return jnp.fmax(jnp.sqrt(now.residual), enough).clip(1e-3, 0.4)
+
+    def is_reached(
+        self, trial: Trial, last: Direction, aim: Aim, rough: Array, first: Array, idle: Array
+    ) -> Array:
+        """The gaps are small, and there is a reason why further steps would change nothing."""
+        near = aim.slope <= (self.distance * jnp.where(rough, 100, 1)) ** 2
+        # Convergence is quadratic, and the ridge hides nothing.
+        quadratic = near & trial.as_forecast & (trial.face == NO_FACE)
+        quadratic &= (aim.slope <= last.slope / 100) & (aim.damped <= aim.slope / 100)
+        # What is left is the rounding of the arithmetic.
+        exhausted = aim.lost & (near | (aim.slope > last.slope / 4))
+        # What is left lies along redundant features, or is the rounding of the data.
+        undetermined = ~aim.distinct | (aim.undamped & (aim.slope <= 2 * aim.allowance))
+        flat = aim.is_damped & (undetermined | (aim.slope**2 <= self.distance**2 * aim.curvature))
+        # What is left is the last of a vanishing probability.
+        left = jnp.clip(8 * jnp.maximum(aim.allowance, -aim.margin), _NOTHING, MOST_LEFT)
+        at_limit = (trial.face == ON_FACE) & (aim.slope <= left)
+
+        unusual = exhausted | flat | at_limit | (idle & (aim.slope <= _NOTHING))
+        ordinary = self.bounded | quadratic | (exhausted & (trial.as_forecast | first))
+        return trial.met & jnp.where(rough, ordinary, ordinary | unusual)
