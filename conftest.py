@@ -1,12 +1,6 @@
-import os
-
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
-
-# The tests are nearly all compilation, which this older code generator does three times as fast.
-if jax.__version__.startswith("0.10."):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 jax.config.update("jax_num_cpu_devices", 4)  # for the tests of sharding
 
@@ -19,6 +13,15 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _share_programs(tmp_path_factory, worker_id):
+    """The tests are nearly all compilation, so a run's modules and workers share their programs."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder if worker_id == "master" else folder.parent
+    jax.config.update("jax_compilation_cache_dir", str(folder / "programs"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 @pytest.fixture(autouse=True)

@@ -74,6 +74,9 @@ def totals(*vectors: Array, largest: Array = None) -> tuple[jax.Array, ...]:
     """
     operands = jnp.broadcast_arrays(*vectors, *() if largest is None else (largest,))
     dtype = jnp.result_type(*operands)
+    if len(operands[0]) > 2**13:  # that kernel is not vectorised
+        sums = (x.astype(dtype).sum() for x in operands[: len(vectors)])
+        return *sums, *(x.max() for x in operands[len(vectors) :])
     starts = [np.array(0 if i < len(vectors) else -np.inf, dtype) for i in range(len(operands))]
 
     def combine(these: list, those: list) -> list:

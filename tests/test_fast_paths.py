@@ -58,9 +58,14 @@ def expansions(kind, matrix, effort, shared=False):
         for each, its in ((model, effort), (ByAutodiff(model), Effort())):
             at = each.expand(weights, matrix, its)
             vector = np.cos(np.arange(problem.size))
-            image = (
-                at.covariance @ vector if matrix else each.covariance_product(at, vector, its.rough)
-            )
+            if matrix:
+                image = at.covariance @ vector
+            elif its.rough:
+                image = each.narrowed().covariance_product(
+                    each.narrowed_expansion(at), np.float32(vector)
+                )
+            else:
+                image = each.covariance_product(at, vector)
             yield at.log_z, at.mean, at.variance, image, each.along(at, vector, at.log_z)[0]
 
     problem = small_problem(kind)

@@ -145,6 +145,10 @@ class FeatureMap:
         """A cheap approximate inverse of the covariance, for conjugate gradients."""
         return lambda probs, variance, added, free: lambda r: r * free / (variance + added)
 
+    def least_curvature(self, shares: Array, penalty: Array) -> Array:
+        """A share of the variances that no combination of the features falls below, or zero."""
+        return 0.0
+
     def in_scale(self) -> Self:
         """The same map, with the factors of `rescaled` multiplied into its stored entries."""
         return self

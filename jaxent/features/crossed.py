@@ -13,7 +13,7 @@ from jaxent._arrays import Array, dot, pytree, static
 from jaxent._blocks import sum_over_blocks
 from jaxent.features.base import Entrywise, FeatureMap, Inverse, Offsets, bernoulli_variances
 from jaxent.features.dense import gram
-from jaxent.features.preconditioners import for_classes
+from jaxent.features.preconditioners import for_classes, independence
 from jaxent.inputs.labels import Labels
 
 
@@ -56,7 +56,7 @@ class Crossed(FeatureMap):
 
     @property
     def gains_from_float32(self) -> bool:
-        return self.is_dense or self.n_classes > 2
+        return True
 
     @property
     def hides_ties(self) -> bool:
@@ -148,6 +148,9 @@ class Crossed(FeatureMap):
 
     def preconditioner(self, shares: Array, penalty: Array) -> Inverse:
         return for_classes(self, shares, penalty)
+
+    def least_curvature(self, shares: Array, penalty: Array) -> Array:
+        return independence(self, shares, penalty)
 
     def in_scale(self) -> Self:
         return dataclasses.replace(self, inputs=self.inputs.in_scale())

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +18,27 @@ if TYPE_CHECKING:
     from jaxent.features.crossed import Crossed
 
 Linear = Callable[[Array], jax.Array]
-_EPS = 2.0**-52
 
 
 def for_classes(features: "Crossed", shares: Array, penalty: Array) -> Inverse:
+    return (
+        _kronecker(features, shares, penalty)
+        if _is_narrow(features)
+        else _per_input(features, shares)
+    )
+
+
+def independence(features: "Crossed", shares: Array, penalty: Array) -> Array:
+    """The inputs' least correlation eigenvalue, less a margin for rows that count unevenly."""
+    if not _is_narrow(features) or features.weight_shape[1] == 1:
+        return 0.0
+    return jnp.maximum(_Gram.of(features, shares, penalty).values[0], 0) / 100
+
+
+def _is_narrow(features: "Crossed") -> bool:
+    """A Gram matrix's set-up is cubic in the inputs, which only pays when there are many scores."""
     inputs = features.inputs
-    # Its set-up is cubic in the inputs, which only pays when there are many scores.
-    if isinstance(inputs, Dense) and inputs.size**2 <= min(8 * math.prod(features.rows), 2**20):
-        return _kronecker(features, inputs, shares, penalty)
-    return _per_input(features, shares)
+    return isinstance(inputs, Dense) and inputs.size**2 <= min(8 * math.prod(features.rows), 2**20)
 
 
 def _per_input(features: "Crossed", shares: Array) -> Inverse:
@@ -44,7 +56,9 @@ def _per_input(features: "Crossed", shares: Array) -> Inverse:
             first = features.moments(bernoulli_variances(shares, probs).ravel()).reshape(shape)
             totals = first[-1]
             mean = (first.sum(1, keepdims=True) / jnp.maximum(totals.sum(), 1e-30)).at[-1].set(0)
-            diagonal = jnp.maximum(diagonal - mean * (2 * first - mean * totals), _EPS * diagonal)
+            diagonal = jnp.maximum(
+                diagonal - mean * (2 * first - mean * totals), jnp.finfo(probs.dtype).eps * diagonal
+            )
 
         free = jnp.broadcast_to(free, variance.shape).reshape(shape)
         inverse = jnp.where(free, 1 / (diagonal + added), 0)
@@ -69,39 +83,63 @@ def _per_input(features: "Crossed", shares: Array) -> Inverse:
     return at
 
 
-def _kronecker(features: "Crossed", inputs: Dense, shares: Array, l2: Array) -> Inverse:
+class _Gram(NamedTuple):
+    """The second moments of a sample of the inputs, plus the penalty, as eigenvalues and vectors.
+
+    Attributes:
+        root: The unit of each input.
+        size: The size of the sample, as `row_sample` takes it.
+        shares: Those of its rows.
+    """
+
+    values: Array
+    vectors: Array
+    root: Array
+    penalty: Array
+    floor: Array
+    squares: Array
+    size: int
+    shares: Array
+
+    @classmethod
+    def of(cls, features: "Crossed", shares: Array, l2: Array) -> "_Gram":
+        (rows, classes), inputs = features.weight_shape, cast(Dense, features.inputs)
+        count = max(4096, 16 * rows)
+        sample = Dense(row_sample(inputs.values, count), inputs.rows, scale=inputs.scale).matrix
+        if features.unit is not None:
+            sample = jnp.pad(sample, ((0, 0), (0, 1)), constant_values=1)
+        some = row_sample(shares, count, inputs.values) * (inputs.rows[0] / len(sample))
+        sample *= jnp.sqrt(some)[:, None]
+        gram = dot(sample.T, sample)
+        # The sample misses rare inputs and heavy rows, so make up its diagonal from all the data.
+        squares = inputs.moments_of_squares(shares)
+        squares = jnp.pad(squares, (0, rows - inputs.size), constant_values=1)
+        gram += jnp.diag(jnp.where(diagonal_of(gram) < squares / 2, squares, 0))
+        penalty = l2.reshape(rows, classes).mean(1) * features.n_classes
+        floor = 4 * rows**0.5 * jnp.finfo(shares.dtype).eps
+        penalty += jnp.where(squares > 0, floor * diagonal_of(gram), 1)
+        # A Cholesky factor would do, but inverting it wakes BLAS threads that then slow XLA's own.
+        root = jnp.sqrt(diagonal_of(gram) + penalty)
+        values, vectors = eigh((gram + jnp.diag(penalty)) / root / root[:, None])
+        return cls(values, vectors, root, penalty, floor, squares, count, some)
+
+
+def _kronecker(features: "Crossed", shares: Array, l2: Array) -> Inverse:
     """The second moments of the inputs, times the mean covariance of the class indicators."""
-    rows, classes = features.weight_shape
-    count = max(4096, 16 * rows)
-    sample = Dense(row_sample(inputs.values, count), inputs.rows, scale=inputs.scale).matrix
-    if features.unit is not None:
-        sample = jnp.pad(sample, ((0, 0), (0, 1)), constant_values=1)
-    some = row_sample(shares, count, inputs.values) * (inputs.rows[0] / len(sample))
-    sample *= jnp.sqrt(some)[:, None]
-    gram = dot(sample.T, sample)
-    # The sample misses rare inputs and heavy rows, so make up its diagonal from all of the data.
-    squares = inputs.moments_of_squares(shares)
-    squares = jnp.pad(squares, (0, rows - inputs.size), constant_values=1)
-    gram += jnp.diag(jnp.where(diagonal_of(gram) < squares / 2, squares, 0))
+    (rows, classes), typical = features.weight_shape, 1 / features.n_classes
+    values, vectors, root, penalty, floor, squares, count, some = _Gram.of(features, shares, l2)
     # One basis makes both the Gram matrix and the penalty diagonal.
-    typical = 1 / features.n_classes
-    penalty = l2.reshape(rows, classes).mean(1) / typical
-    floor = 4 * rows**0.5 * _EPS
-    penalty += jnp.where(squares > 0, floor * diagonal_of(gram), 1)
-    # A Cholesky factor would do, but inverting it wakes BLAS threads that then slow XLA's own.
-    root = jnp.sqrt(diagonal_of(gram) + penalty)
-    values, vectors = eigh((gram + jnp.diag(penalty)) / root / root[:, None])
     whiten = (vectors / jnp.sqrt(jnp.maximum(values, floor))).T / root
     penalised, rotation = eigh(dot(whiten * penalty, whiten.T))
     basis, penalised = dot(whiten.T, rotation), penalised.clip(floor, 1)[:, None]
 
     def at(probs: Array, variance: Array, added: Array, free: Array) -> Linear:
-        probs = row_sample(probs, count, inputs.values)
+        probs = row_sample(probs, count, features.by_rows()[0])
         weighted = features.free_columns(probs) * jnp.sqrt(some)[:, None]
         exact = features.free_columns(bernoulli_variances(some, probs)).sum(0)
         between = jnp.where(jnp.eye(classes, dtype=bool), exact + 1e-30, -dot(weighted.T, weighted))
         curvature, mixing = eigh(between)
-        curvature = jnp.maximum(curvature, 16 * _EPS * curvature[-1])
+        curvature = jnp.maximum(curvature, 16 * jnp.finfo(probs.dtype).eps * curvature[-1])
         if features.reference is None:  # a constant added to every class has no curvature
             curvature += jnp.square(mixing.sum(0)) / classes * 1e-3 * curvature[-1]
         softness = jnp.where(l2.max() > 0, typical, curvature)

@@ -24,7 +24,7 @@ def fit_in_bursts(options: Options, task: Task) -> Solution:
             start = time.perf_counter()
             solution, state = burst(options, rough, task, state, length)
             status = int(np.asarray(solution.status))
-            rough &= not (status == EXACT and np.isneginf(solution.dual))
+            rough &= not (status == EXACT and state.is_handed_on)
             # A burst that compiled took long, and the next few make up for it.
             length *= min(max(_SECONDS / (time.perf_counter() - start), 0.5), 4)
     if unpad is not None:

@@ -16,7 +16,18 @@ from jaxent.fitting.derivative import Optimum, differentiable
 from jaxent.fitting.progress import report
 from jaxent.fitting.solution import Solution
 from jaxent.problem import Problem
-from jaxent.solvers.loop import NEW, History, Limits, Method, Packed, Status, iterate
+from jaxent.solvers.loop import (
+    DRAFT,
+    EXACT,
+    NEW,
+    ROUGH,
+    History,
+    Method,
+    Packed,
+    Status,
+    Watch,
+    iterate,
+)
 from jaxent.solvers.newton import Newton
 from jaxent.solvers.scaled import Precision, ScaledProblem
 from jaxent.solvers.sweep import MEMBERS, chunk_size, in_chunks
@@ -77,7 +88,14 @@ def burst(
     """Go on from `state` for about `length` half seconds. It needs x64, and gives any status."""
     precision = Precision.of(task.problem)
     task = widen(task)
-    state = _run(options, precision, task, _start(options, task, state), rough, length)
+    state = _run(
+        options,
+        precision,
+        task,
+        _start(options, task, state),
+        (DRAFT, ROUGH) if rough else (EXACT,),
+        length,
+    )
     return _finish(task, precision, state)[0], state
 
 
@@ -86,8 +104,10 @@ def _start(options: Options, task: Task, state: Packed) -> Packed:
     problem, state = task.problem, jax.tree.map(jnp.asarray, state)
     if task.init is not None:
         weights = problem.conditioned().constraints.admissible(problem.to_conditioned(task.init))
-        vectors = jnp.where(state.status == NEW, state.vectors.at[0].set(weights), state.vectors)
-        state = state._replace(vectors=vectors)
+        search = state.unpacked()
+        state = search._replace(
+            weights=jnp.where(search.status == NEW, weights, search.weights)
+        ).packed()
     if state.memory is None:
         scaled = ScaledProblem.of(problem)
         memory = options.method.first_memory(scaled, state.vectors[0] / scaled.scale)
@@ -100,28 +120,35 @@ def _run(
     precision: Precision,
     task: Task,
     state: Packed,
-    rough: Array | None = None,
+    stages: tuple[Array, ...] = (DRAFT, ROUGH, EXACT),
     length: Array | None = None,
     shared: bool | None = None,
 ) -> Packed:
-    """Search, in the solver's units. `rough` is as in `iterate`, and `length` as in `burst`.
+    """Search, in the solver's units, by those of the stages that the model has.
 
     Args:
+        length: As in `burst`.
         shared: In a sweep, whether the members share their data.
     """
-    method, swept, pause = options.method, shared is not None, None
+    method, pause = options.method, None
     problem = method.prepared(ScaledProblem.of(task.problem, precision), bool(shared))
     if length is not None:
         steps = min(_BURST / method.work(problem), method.max_steps / 50)
         pause = state.steps + jnp.ceil(length * steps)
-    limits = Limits(method.max_steps if task.max_steps is None else task.max_steps, pause)
-    tell = functools.partial(report, MEMBERS if swept else None) if options.progress else None
-    rough = rough if problem.model.has_rough_pass else False
-    drafts = problem.model.has_draft and task.init is None and not swept and rough is not False
-    step = method.stepper(problem, task.tol)
-    return iterate(step, state.unpacked(problem.scale), rough, drafts, limits, tell).packed(
-        problem.scale
+    watch = Watch(
+        method.max_steps if task.max_steps is None else task.max_steps,
+        pause,
+        report if options.progress else None,
+        None if shared is None else MEMBERS,
+        task.init is None,
+        problem.model.drafts_by_sample,
     )
+    if not problem.model.has_rough_pass:
+        stages = (EXACT,)
+    elif len(stages) > 1 and not (problem.model.has_draft and watch.cold):
+        stages = stages[1:]
+    step = method.stepper(problem, task.tol)
+    return iterate(step, state.unpacked(problem.scale), stages, watch).packed(problem.scale)
 
 
 def _sweep(
@@ -140,18 +167,18 @@ def _sweep(
     model = jax.eval_shape(
         lambda task: options.method.prepared(ScaledProblem.of(task.problem), shared).model, member
     )
-    chunk = chunk_size(model.footprint + 4 * min(member.problem.size, 256) ** 2)
+    chunk = chunk_size(model.footprint + min(member.problem.size, 512) ** 2)
 
-    def one_round(rough: Array, state: Packed) -> Packed:
+    def one_round(stage: Array, state: Packed) -> Packed:
         def run(task: Task, state: Packed) -> Packed:
-            return _run(options, precision, task, state, rough, shared=shared)
+            return _run(options, precision, task, state, (stage,), shared=shared)
 
-        return in_chunks(run, rough, task, flags, state, groups, chunk)
+        return in_chunks(run, stage, task, flags, state, groups, chunk)
 
     if model.has_rough_pass:
-        state = jax.lax.fori_loop(0, 2, lambda i, state: one_round(i == 0, state), state)
+        state = jax.lax.fori_loop(ROUGH, EXACT + 1, one_round, state)
     else:
-        state = one_round(False, state)
+        state = one_round(EXACT, state)
     return jax.vmap(lambda task, state: _finish(task, precision, state), (*axes, 0))(task, state)
 
 

@@ -102,8 +102,8 @@ def solve(
             jax.effects_barrier()
             close_bar()
     status = int(np.asarray(solution.status))
-    unseen = not problem.model.is_convex and solver not in (Newton(), Newton("exact"))
-    if status == Status.CONVERGED and unseen and is_saddle(solution.weights, problem):
+    unseen = getattr(solver, "hessian", "cg") == "cg" and not problem.model.is_convex
+    if unseen and status == Status.CONVERGED and is_saddle(solution.weights, problem):
         status = Status.STALLED  # only a method that forms no Hessian can end there
         solution = dataclasses.replace(solution, status=jax.device_put(np.int32(status)))
     if throw and status == Status.BOUNDARY:

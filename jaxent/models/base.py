@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxent._arrays import Array, diagonal, dot, pytree
+from jaxent._arrays import Array, cast_floats, diagonal, dot, pytree
 
 Linear = Callable[[Array], jax.Array]
 _PROBES = 64  # products that estimate a diagonal; it is exact for this many weights
@@ -46,12 +46,14 @@ class Effort(NamedTuple):
         rough: The curvature may be in float32. A and its gradient are exact.
         draft: Those too may be approximate, as from a sample.
         reuse: `covariance`, which is that of weights nearby, may stand in for the true one.
+        at_zero: The weights of every member of a sweep are zero.
     """
 
     rough: Array = False
     draft: Array = False
     reuse: Array = False
     covariance: Array = None
+    at_zero: Array = False
 
 
 FULL_EFFORT = Effort()
@@ -69,6 +71,7 @@ class Model:
     eps = 2.0**-52  # of the arithmetic in `log_partition`
     is_convex = True  # if not known to be, the solver watches for evidence against it
     has_rough_pass = has_draft = False  # whether it makes use of these kinds of `Effort`
+    drafts_by_sample = False  # so that a draft's A is another function, and not only rounded
     is_large = False  # whether a penalised fit should stop as soon as its probabilities are right
 
     def log_partition(self, weights: Array) -> jax.Array:
@@ -98,7 +101,7 @@ class Model:
         blur = self.eps * dot(jnp.abs(weights), magnitude) / count
         return Expansion(weights, log_z, mean, variance, magnitude, covariance, ridge, blur)
 
-    def covariance_product(self, at: Expansion, vector: Array, rough: Array = False) -> jax.Array:
+    def covariance_product(self, at: Expansion, vector: Array) -> jax.Array:
         return jax.jvp(jax.grad(self.log_partition), (at.weights,), (vector,))[1]
 
     def along(self, at: Expansion, direction: Array, slope: Array) -> tuple[jax.Array, Array]:
@@ -120,6 +123,13 @@ class Model:
         """With whatever its rough pass needs. `shared` says that a whole sweep has this data."""
         return self
 
+    def narrowed(self) -> "Model | None":
+        """The model in float32, for rough products, if `prepared` made one."""
+        return None
+
+    def narrowed_expansion(self, at: Expansion) -> Expansion:
+        return cast_floats(at, np.float32)
+
     def by_autodiff(self) -> "Model":
         """Without any fast path."""
         return self
@@ -131,6 +141,10 @@ class Model:
     def is_strongly_concave(self, penalty: Array) -> Array:
         """Whether this `l2` holds Ψ down in every direction, so that a small gradient is enough."""
         return (penalty > 0).all()
+
+    def least_curvature(self, penalty: Array) -> Array:
+        """A share of the variances that no combination of the features falls below, or zero."""
+        return 0.0
 
     @property
     def work(self) -> int:

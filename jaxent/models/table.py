@@ -106,17 +106,17 @@ class Table(Model):
         scores = self.scores(direction)
         return scores - row_sums(probs * scores)
 
-    def mean(self, probs: Array, careful: bool = True) -> jax.Array:
+    def mean(self, probs: Array) -> jax.Array:
         """∇A."""
         mass = probs if len(self.features.rows) == 1 else self.shares[:, None] * probs
         if self.joint is not None:
-            mass = _balanced(mass - self.joint, probs) if careful else mass - self.joint
+            mass = _balanced(mass - self.joint, probs)
         return self.features.moments(mass.ravel())
 
-    def product(self, probs: Array, vector: Array, careful: bool = True) -> jax.Array:
+    def product(self, probs: Array, vector: Array) -> jax.Array:
         """∇²A times a vector."""
         change = self.shares[:, None] * probs * self.centred_scores(probs, vector)
-        return self.features.moments((_balanced(change, probs) if careful else change).ravel())
+        return self.features.moments(_balanced(change, probs).ravel())
 
     def covariance(self, probs: Array, dtype: Any = None) -> jax.Array:
         """∇²A. Dense features multiply it out in `dtype`."""
@@ -129,14 +129,16 @@ class Table(Model):
         if self.pairs is not None:
             exact = dataclasses.replace(self, pairs=None)
             return either(
-                effort.rough, lambda: self._by_pairs(weights), lambda: exact.expand(weights, True)
+                effort.rough,
+                lambda: self._by_pairs(weights, effort.at_zero),
+                lambda: exact.expand(weights, True),
             )
         if matrix and self.features.is_dense:
             log_z, mean, covariance, terms = self._in_one_pass(weights, effort)
             variance, cache = diagonal(covariance), None
             ridge = _ROUGH_RIDGE * effort.rough * variance
         else:
-            log_z, mean, variance, covariance, cache = self._in_parts(weights, matrix, effort.draft)
+            log_z, mean, variance, covariance, cache = self._in_parts(weights, matrix, effort)
             terms = self._terms(cache[0], effort.rough)
             # These variances are not taken about the mean.
             ridge = 4 * self.eps * mean**2 + _ROUGH_RIDGE / 10 * effort.rough * variance
@@ -155,22 +157,26 @@ class Table(Model):
 
         return either(rough, lambda: jnp.zeros(self.features.size, probs.dtype), terms)
 
-    def _in_parts(self, weights: Array, matrix: bool, draft: Array) -> tuple:
+    def _in_parts(self, weights: Array, matrix: bool, effort: Effort) -> tuple:
         """By the map's products. A draft is in float32. The cache holds P in both precisions."""
+        narrow: Any = self.narrow
 
-        def parts(table: Table, careful: bool) -> tuple:
+        def gradient(table: Table) -> tuple:
             probs, log_z = table.softmax(weights.astype(table.shares.dtype))
-            covariance = table.covariance(probs) if matrix else None
-            variance = (
-                table.features.variances(table.shares, probs)
-                if covariance is None
-                else diagonal(covariance)
-            )
-            narrow = log_z, table.mean(probs, careful), variance, covariance, probs
-            *found, wide = cast_floats(narrow, weights.dtype)
-            return *found, (wide, None if self.narrow is None else probs.astype(np.float32))
+            rounded = None if narrow is None else probs.astype(np.float32)
+            return *cast_floats((log_z, table.mean(probs), probs), weights.dtype), rounded
 
-        return either(draft, lambda: parts(self.narrow, False), lambda: parts(self, True))  # type: ignore[arg-type]
+        def variances(table: Table, probs: Array) -> jax.Array:
+            return table.features.variances(table.shares, probs).astype(weights.dtype)
+
+        log_z, mean, *cache = either(effort.draft, lambda: gradient(narrow), lambda: gradient(self))
+        if matrix:
+            covariance = self.covariance(cache[0])
+            return log_z, mean, diagonal(covariance), covariance, cache
+        variance = either(
+            effort.rough, lambda: variances(narrow, cache[1]), lambda: variances(self, cache[0])
+        )
+        return log_z, mean, variance, None, cache
 
     def _in_one_pass(self, weights: Array, effort: Effort) -> tuple:
         """A, ∇A, ∇²A and `_terms`, from blocks of rows that stay in cache for all four.
@@ -228,15 +234,21 @@ class Table(Model):
         rows, size = self.features.rows[0], self.features.size
         return min(rows // (100 * size), count_blocks(self.features.by_rows()[0]) // 3, 12)
 
-    def _by_pairs(self, weights: Array) -> Expansion:
+    def _by_pairs(self, weights: Array, at_zero: Array) -> Expansion:
         """With the products of all pairs of columns, one matrix product serves a whole chunk."""
         assert self.pairs is not None
         centre, columns, products = self.pairs
-        logits = dot(jnp.append(weights, 0), columns.T)
-        terms = jnp.exp(logits if self.log_prior is None else logits + self.log_prior[0])
-        sums = dot(terms, columns)
+        log_prior = jnp.zeros(len(columns)) if self.log_prior is None else self.log_prior[0]
+
+        def sums_of(logits: Array) -> tuple[jax.Array, jax.Array]:
+            terms = jnp.exp(logits + log_prior)
+            return dot(terms, columns), dot(terms.astype(np.float32), products.T)
+
+        sums, second = either(
+            at_zero, lambda: sums_of(0), lambda: sums_of(dot(jnp.append(weights, 0), columns.T))
+        )
         total, shift = sums[-1], sums[:-1] / sums[-1]
-        second = dot(terms.astype(np.float32), products.T)[_pair_index(len(weights))] / total
+        second = second[_pair_index(len(weights))] / total
         squares, mean = diagonal(second), centre + shift
         return Expansion(
             weights,
@@ -248,12 +260,14 @@ class Table(Model):
             2 * _ROUGH_RIDGE * squares,
         )
 
-    def covariance_product(self, at: Expansion, vector: Array, rough: Array = False) -> jax.Array:
-        def in_float32() -> jax.Array:
-            image = self.narrow.product(at.cache[1], vector.astype(np.float32), False)  # type: ignore[union-attr]
-            return image.astype(vector.dtype)
+    def covariance_product(self, at: Expansion, vector: Array) -> jax.Array:
+        return self.product(self.probs(at), vector)
 
-        return either(rough, in_float32, lambda: self.product(self.probs(at), vector))
+    def narrowed(self) -> "Table | None":
+        return self.narrow
+
+    def narrowed_expansion(self, at: Expansion) -> Expansion:
+        return cast_floats(dataclasses.replace(at, cache=at.cache[1:]), np.float32)
 
     def along(self, at: Expansion, direction: Array, slope: Array) -> tuple[jax.Array, jax.Array]:
         """A far tail has no curvature until it rises, and then is a wall.
@@ -290,7 +304,7 @@ class Table(Model):
         return self.features.prefers_matrix
 
     def prepared(self, matrix: bool, shared: bool) -> Self:
-        features, large = self.features, self.work > _LARGE
+        features, large = self.features, self.work + 16 * self.features.size > _LARGE
         if not matrix:
             if not (large and features.gains_from_float32):
                 return self
@@ -329,9 +343,16 @@ class Table(Model):
             held |= self.features.intercepts & (self.joint.sum(0) > 0).all()  # if each was seen
         return held.all()
 
+    def least_curvature(self, penalty: Array) -> Array:
+        return self.features.least_curvature(self.shares, penalty)
+
     @property
     def work(self) -> int:
         return self.features.work
+
+    @property
+    def drafts_by_sample(self) -> bool:  # type: ignore[override]
+        return self.narrow is None
 
     @property
     def is_large(self) -> bool:  # type: ignore[override]
@@ -344,11 +365,13 @@ class Table(Model):
     @property
     def footprint(self) -> int:
         # Each chunk reads the whole table of pairs, so it pays to take more members.
-        return self.work if self.pairs is None else min(self.shape[1] // 10, 2**11)
+        return self.work if self.pairs is None else min(self.shape[1] // 2, 2**11)
 
 
 def _balanced(change: Array, probs: Array) -> jax.Array:
     """Make each row sum to zero at its dominant outcome, where 1 − P has lost its digits."""
+    if probs.dtype == np.float32:  # which is only for rough work
+        return change
     top = probs > 0.75
     return jnp.where(top, -row_sums(jnp.where(top, 0, change)), change)
 

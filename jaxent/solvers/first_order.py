@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxent._arrays import Array
+from jaxent.models.base import Effort
 from jaxent.solvers.loop import Evidence, Method, Search, Step, default_tol, judged_by_residual
 from jaxent.solvers.scaled import EPS, ScaledProblem
 
@@ -60,7 +61,7 @@ class _OptaxStep(Step):
     problem: ScaledProblem
     tol: Array
 
-    def __call__(self, search: Search, *_: Array) -> tuple[Search, Evidence]:
+    def __call__(self, search: Search, effort: Effort) -> tuple[Search, Evidence]:
         (unit, state), weights = search.memory, search.weights + search.direction
         updates, state = self.method.update(self.problem, weights, unit, state)
         change = updates / unit

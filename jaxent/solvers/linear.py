@@ -1,16 +1,20 @@
 """Solving with the curvature: directly, by conjugate gradients, and within bounds."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxent import _lapack
-from jaxent._arrays import Array, either
+from jaxent._arrays import Array, cast_floats, either
 from jaxent.inputs.meshes import count_devices
 from jaxent.models.base import Expansion, Linear
 from jaxent.solvers.scaled import ScaledProblem
+
+_MANY_WEIGHTS = 2**14  # whose vectors cost as much as a product
 
 # Solves for the free entries of a right-hand side, and gives zero for the others.
 Solve = Callable[[Array, Array], jax.Array]
@@ -32,23 +36,45 @@ def by_matrix(problem: ScaledProblem) -> Aim:
 
 
 def by_products(problem: ScaledProblem) -> Aim:
+    """Rough products are in float32. With many weights, so is the rest of a rough solve."""
     model, penalty = problem.model, problem.constraints.variance
-    preconditioner = model.preconditioner(penalty)
+    narrow, many = model.narrowed(), problem.size > _MANY_WEIGHTS
+    wide_inverse = model.preconditioner(penalty)
+    narrow_inverse = narrow.preconditioner(penalty.astype(np.float32)) if narrow and many else None
 
     def aim(at: Expansion, gap: Array, ridge: Array, error: Array, rough: Array) -> jax.Array:
-        added = penalty + ridge
         limit = jnp.minimum(20 + 2 * problem.size, jnp.where(rough, 250, 2000))
+        in_float32 = at if narrow is None else model.narrowed_expansion(at)
 
-        def product(vector: Array) -> jax.Array:
-            return model.covariance_product(at, vector, rough) + added * vector
+        def solved(covariance: Linear, inverse: Any, at: Expansion) -> jax.Array:
+            added, gradient = cast_floats(
+                (penalty + ridge + 1e-30 * (at.mean.dtype != gap.dtype), gap), at.mean.dtype
+            )
 
-        def solve(rhs: Array, free: Array) -> jax.Array:
-            inverse = preconditioner(at, added, free)
-            return conjugate_gradients(
-                lambda v: product(v) * free, inverse, rhs * free, error, limit
-            )[0]
+            def product(vector: Array) -> jax.Array:
+                return covariance(vector) + added * vector
 
-        return _within_bounds(problem, solve, product, at.weights, gap, 10)
+            def solve(rhs: Array, free: Array) -> jax.Array:
+                return conjugate_gradients(
+                    lambda v: product(v) * free, inverse(at, added, free), rhs * free, error, limit
+                )[0]
+
+            return _within_bounds(problem, solve, product, weights, gradient, 10).astype(gap.dtype)
+
+        def rounded(vector: Array) -> jax.Array:
+            image = narrow.covariance_product(in_float32, vector.astype(np.float32))  # type: ignore[union-attr]
+            return image.astype(vector.dtype)
+
+        exact, weights = functools.partial(model.covariance_product, at), at.weights
+        if narrow_inverse is None or problem.constraints.upper is not None:
+            return solved(
+                lambda v: either(rough, lambda: rounded(v), lambda: exact(v)), wide_inverse, at
+            )
+        return either(
+            rough,
+            lambda: solved(rounded, narrow_inverse, in_float32),
+            lambda: solved(exact, wide_inverse, at),
+        )
 
     return aim
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxent._arrays import Array, pytree
+from jaxent._arrays import Array, namespace, pytree
+from jaxent.models.base import Effort
 from jaxent.solvers.scaled import MOST_BLUR, Optimality, ScaledProblem
 
 
@@ -35,7 +37,9 @@ class Status(enum.IntEnum):
 
 # Before its verdict, the status of a search is the kind of pass that it takes next.
 NEW, DRAFT, ROUGH, EXACT = -4, -3, -2, -1
-_LEAST_TO_DRAFT = 30  # a draft's steps are not counted, so none is made if few are allowed
+_LEAST_TO_DRAFT = 30  # steps; with fewer allowed, a draft would hide or waste them
+_HANDED_ON = -1  # as the last note, marks a search that is new to its stage
+_MOST_STACKED = 2**12  # weights; longer vectors cost more to copy than to compile
 _NOTES = 12  # scalars that a method may carry
 
 
@@ -73,41 +77,50 @@ class Search(NamedTuple):
     def packed(self, scale: Array = 1.0) -> "Packed":
         """`scale` is the unit of the weights here; in the result it is one."""
         scalars = (*self[5:9], *self.notes, *[0.0] * (_NOTES - len(self.notes)))
-        halves = (jnp.array(half, np.float64) for half in (scalars[:8], scalars[8:]))
-        vectors = jnp.stack(self[:5]) * _units(scale)
-        return Packed(vectors, jnp.stack(list(halves)), self.memory, self.history)
+        halves = jnp.array(scalars[:8], np.float64), jnp.array(scalars[8:], np.float64)
+        vectors = _stacked([x * unit for x, unit in zip(self, _units(scale), strict=False)])
+        return Packed(vectors, halves, self.memory, self.history)
 
 
-def _units(scale: Array) -> Array:
-    if isinstance(scale, float):
-        return scale
-    return jnp.stack([scale, scale, scale, 1 / scale, scale**-2])
+def _units(scale: Array) -> tuple:
+    return scale, scale, scale, 1 / scale, scale**-2
+
+
+def _stacked(vectors: list) -> Any:
+    return tuple(vectors) if len(vectors[0]) > _MOST_STACKED else namespace(*vectors).stack(vectors)
 
 
 class Packed(NamedTuple):
-    """A `Search` in two arrays. Each that a loop carries is a kernel, as is each eight scalars."""
+    """A `Search` in few arrays: each that a loop carries is a kernel, of up to eight scalars."""
 
     vectors: Array
-    scalars: Array
+    scalars: tuple[Array, Array]
     memory: Any
     history: Array | None
 
     @classmethod
     def blank(cls, size: int, memory: Any, history_length: int | None) -> "Packed":
-        scalars = np.array([NEW, -1, -np.inf, np.inf, *[0] * _NOTES]).reshape(2, 8)
+        scalars = np.array([NEW, -1, -np.inf, np.inf, *[0] * _NOTES])
         history = None if history_length is None else np.zeros((history_length, 2))
-        return cls(np.zeros((5, size)), scalars, memory, history)
+        return cls(_stacked([np.zeros(size)] * 5), (scalars[:8], scalars[8:]), memory, history)
 
     @property
     def status(self) -> Array:
-        return self.scalars[..., 0, 0]
+        return self.scalars[0][..., 0]
 
     @property
     def steps(self) -> Array:
-        return self.scalars[..., 0, 1]
+        return self.scalars[0][..., 1]
+
+    @property
+    def is_handed_on(self) -> bool:
+        return np.asarray(self.scalars[1])[-1] == _HANDED_ON
 
     def unpacked(self, scale: Array = 1.0) -> Search:
-        scalars, vectors = tuple(self.scalars.ravel()), self.vectors / _units(scale)
+        scalars, vectors = (
+            (*self.scalars[0], *self.scalars[1]),
+            map(jnp.multiply, self.vectors, _units(1 / scale)),
+        )
         return Search._make((*vectors, *scalars[:4], scalars[4:], self.memory, self.history))
 
 
@@ -121,19 +134,34 @@ class Evidence(NamedTuple):
     on_face: Array = False
 
 
-class Limits(NamedTuple):
-    """When to stop. `pause` is a count of steps after which to return with no verdict."""
+class Watch(NamedTuple):
+    """What the loop needs beside the step.
+
+    Attributes:
+        pause: A count of steps after which to return with no verdict.
+        report: Whom to tell of each step.
+        members: In a sweep, the axis of the chunk.
+        cold: Whether the search starts from zero.
+        sampled: Whether drafts are of a sample. Their steps are then neither counted nor recorded.
+    """
 
     max_steps: Array
-    pause: Array | None = None
+    pause: Array | None
+    report: Callable | None
+    members: str | None
+    cold: bool
+    sampled: bool
+
+    def everywhere(self, condition: Array) -> Array:
+        return condition if self.members is None else jax.lax.pmin(condition, self.members)
 
 
 class Step:
-    """One iteration of a method on a problem. `rough` and `draft` are as in `Effort`."""
+    """One iteration of a method on a problem."""
 
     first_notes: tuple = ()
 
-    def __call__(self, search: Search, rough: Array, draft: Array) -> tuple[Search, Evidence]:
+    def __call__(self, search: Search, effort: Effort) -> tuple[Search, Evidence]:
         raise NotImplementedError
 
 
@@ -188,73 +216,79 @@ def judged_by_residual(
     return search._replace(**kept), Evidence(solved, finite & refuted, stuck | ~finite, invalid)
 
 
-def iterate(
-    step: Step,
-    search: Search,
-    rough: Array | None,
-    drafts: bool,
-    limits: Limits,
-    report: Callable | None,
+def iterate(step: Step, search: Search, stages: tuple[Array, ...], watch: Watch) -> Search:
+    """Take a search through those of these stages that it has yet to pass."""
+    if len(stages) == 1:
+        return _stage(step, search, stages[0], stages[0] != EXACT, False, watch)
+
+    def one(stage: Array, search: Search) -> Search:  # one compiled loop serves them all
+        rough, draft = stages[-1] != EXACT or stage != EXACT, stages[0] == DRAFT and stage == DRAFT
+        return _stage(step, search, stage, rough, draft, watch)
+
+    def packed(stage: Array, state: Packed) -> Packed:
+        return one(stage, state.unpacked()).packed()
+
+    return jax.lax.fori_loop(stages[0], stages[-1] + 1, packed, search.packed()).unpacked()
+
+
+def _stage(
+    step: Step, search: Search, stage: Array, rough: Array, draft: Array, watch: Watch
 ) -> Search:
-    """Step until there is a verdict.
-
-    Args:
-        rough: Whether to take only the draft and rough passes, or only exact ones. None is all.
-        drafts: Whether a search may be at the draft stage.
-    """
-
-    def afresh(search: Search, condition: Array) -> Search:
-        notes = [*step.first_notes, *[0] * _NOTES]
-        return search._replace(
-            dual=jnp.where(condition, -jnp.inf, search.dual),
-            notes=tuple(
-                jnp.where(condition, *pair) for pair in zip(notes, search.notes, strict=False)
-            ),
-        )
-
-    def advance(state: Packed) -> Packed:
-        stage = state.status
-        is_rough, draft = stage < EXACT if rough is None else rough, drafts and stage == DRAFT
-        search, evidence = step(state.unpacked(), is_rough, draft)
-        steps, status = search.steps + 1, stage
-        for holds, verdict in (  # later lines overrule earlier ones
-            (steps >= limits.max_steps, Status.MAX_STEPS),
-            (evidence.stuck, Status.STALLED),
-            (evidence.solved, Status.CONVERGED),
-            (evidence.solved & evidence.on_face, Status.BOUNDARY),
-            (evidence.refuted, Status.INFEASIBLE),
-            (evidence.invalid, Status.INVALID),
-        ):
-            status = jnp.where(holds, float(verdict), status)
-        history = search.history
-        if history is not None:
-            history = history.at[steps.astype(np.int32)].set([search.dual, search.residual])
-        if report is not None:
-            report(steps, search.residual)
-        search = search._replace(status=status, steps=steps, history=history)
-        if is_rough is False:
-            return search.packed()
-        # A draft only finds a start, and is dropped if it fails. Rough passes can only succeed.
-        failed = status > Status.CONVERGED
-        hands_on = (draft & (status >= 0)) | (is_rough & failed)
-        search = search._replace(
-            weights=jnp.where(draft & failed, 0, search.weights),
-            status=jnp.where(hands_on, stage + 1, status),
-            steps=jnp.where(hands_on, jnp.where(draft, -1, steps - 1), steps),
-        )
-        return afresh(search, hands_on).packed()
+    """Step until there is a verdict. If it is not to be trusted, leave the next stage to go on."""
 
     def goes_on(state: Packed) -> jax.Array:
-        pending = is_pending(state.status, False if rough is None else rough)
-        return pending if limits.pause is None else pending & (state.steps < limits.pause)
+        pending = state.status == stage
+        return pending if watch.pause is None else pending & (state.steps < watch.pause)
 
-    new = search.status == NEW
-    stage = jnp.where(
-        drafts & (limits.max_steps >= _LEAST_TO_DRAFT), DRAFT, EXACT if rough is False else ROUGH
+    def advance(state: Packed) -> Packed:
+        before = state.unpacked()
+        at_zero = watch.everywhere(before.steps < 0) if watch.members and watch.cold else False
+        after = _judged(*step(before, Effort(rough, draft, at_zero=at_zero)), watch)
+        if watch.members:  # JAX would select after packing, which XLA cannot vectorise
+            after = after._replace(notes=(*after.notes, *before.notes[len(after.notes) :]))
+            after = jax.tree.map(functools.partial(jnp.where, goes_on(state)), after, before)
+        return after.packed()
+
+    fresh = (search.status == NEW) | (search.status == stage) & (search.notes[-1] == _HANDED_ON)
+    skipped = fresh & draft & (watch.max_steps < _LEAST_TO_DRAFT)
+    notes = zip([*step.first_notes, *[0] * _NOTES], search.notes, strict=False)
+    search = search._replace(
+        status=jnp.where(fresh & ~skipped, stage, search.status),
+        dual=jnp.where(fresh, -jnp.inf, search.dual),
+        notes=tuple(jnp.where(fresh, *pair) for pair in notes),
     )
-    search = afresh(search._replace(status=jnp.where(new, stage, search.status)), new)
-    return jax.lax.while_loop(goes_on, advance, search.packed()).unpacked()
+    pending = search.status == stage
+    end = jax.lax.while_loop(
+        lambda state: ~watch.everywhere(~goes_on(state)), advance, search.packed()
+    )
+    search = end.unpacked()
+    if rough is False:
+        return search
+    # A draft only finds a start, and a sample's is dropped if it fails. Rough passes can only
+    # succeed: after any other verdict, the next stage evaluates the same weights again.
+    failed = pending & (search.status > Status.CONVERGED)
+    hands_on = (draft & pending & (search.status >= 0)) | (rough & failed)
+    return search._replace(
+        weights=jnp.where(draft & watch.sampled & failed, 0, search.weights),
+        status=jnp.where(hands_on, stage + 1, search.status),
+        steps=jnp.where(hands_on & draft & watch.sampled, -1, search.steps - (hands_on & failed)),
+        notes=(*search.notes[:-1], jnp.where(hands_on, _HANDED_ON, search.notes[-1])),
+    )
 
 
-def is_pending(status: Array, rough: Array) -> jax.Array:
-    return status < jnp.where(rough, EXACT, 0)
+def _judged(search: Search, evidence: Evidence, watch: Watch) -> Search:
+    steps, status, history = search.steps + 1, search.status, search.history
+    for holds, verdict in (  # later lines overrule earlier ones
+        (steps >= watch.max_steps, Status.MAX_STEPS),
+        (evidence.stuck, Status.STALLED),
+        (evidence.solved, Status.CONVERGED),
+        (evidence.solved & evidence.on_face, Status.BOUNDARY),
+        (evidence.refuted, Status.INFEASIBLE),
+        (evidence.invalid, Status.INVALID),
+    ):
+        status = jnp.where(holds, float(verdict), status)
+    if history is not None:
+        history = history.at[steps.astype(np.int32)].set([search.dual, search.residual])
+    if watch.report is not None:
+        watch.report(watch.members, steps, search.residual)
+    return search._replace(status=status, steps=steps, history=history)

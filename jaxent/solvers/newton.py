@@ -25,7 +25,7 @@ _FIRST_RADIUS = 2.0  # the root mean square change in the scores that a first st
 _MOST_DAMPING = 1e-4  # a covariance that needs more to be factored is not semidefinite
 _MOST_IDLE = 16  # accepted steps in a row that bring nothing
 _NEAR = 1e-5  # a slope below which the next step hardly changes the covariance
-_DRAFTED = 1e-4  # a slope below which one more step is as good as a draft can be
+_DRAFTED = {True: 1e-4, False: 3e-5}  # slopes from which one more step ends a draft
 _HOPELESS = 1e3  # a slope that says the targets are far out, or out of reach
 _MOST_ROUGH = {True: 12, False: 60}  # steps with a matrix, and with inexact solves
 _MOST_KEPT = 256  # weights whose covariance is carried from step to step
@@ -109,15 +109,16 @@ class NewtonStep(Step):
         control = Control(0, _FIRST_RADIUS, damping, least, NO_FACE, np.inf, 0, False)
         self.first_notes = (*Direction(np.inf, np.inf, 0, np.inf), *control)
 
-    def __call__(self, search: Search, rough: Array, draft: Array) -> tuple[Search, Evidence]:
-        problem, first = self.problem, search.dual == -jnp.inf
+    def __call__(self, search: Search, effort: Effort) -> tuple[Search, Evidence]:
+        problem, first, (rough, draft, *_) = self.problem, search.dual == -jnp.inf, effort
         last, control = Direction(*search.notes[:4]), Control(*search.notes[4:])
         weights = search.weights + control.length * search.direction
         weights = jnp.where(
             problem.constraints.has_kink & (weights * search.weights < 0), 0, weights
         )
         remembers = self.matrix and self.model.has_rough_pass and search.memory is not None
-        effort = Effort(rough, draft, remembers and rough & (control.reuse > 0), search.memory)
+        if remembers:
+            effort = effort._replace(reuse=rough & (control.reuse > 0), covariance=search.memory)
         at = self.model.expand(weights, self.matrix, effort)
         now = problem.optimality(at)
         allowed = self.tolerance.allowed(now)
@@ -142,7 +143,9 @@ class NewtonStep(Step):
         unusual |= (trial.face > NO_FACE) & ~self.tolerance.bounded
         unusual |= self.matrix & accepted & (aim.slope > _HOPELESS)
         evidence = Evidence(
-            solved=jnp.where(draft, accepted & (aim.slope < _DRAFTED), ended & aim.is_sharp),
+            solved=jnp.where(
+                draft, accepted & (aim.slope < _DRAFTED[self.matrix]), ended & aim.is_sharp
+            ),
             refuted=refuted,
             stuck=ended | idle | (control.radius < 1e-150) | (rough & unusual),
             invalid=first & ~accepted & ~retry,

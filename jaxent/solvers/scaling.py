@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxent._arrays import Array, either
+from jaxent.models.base import Effort
 from jaxent.solvers.loop import Evidence, Method, Search, Step, default_tol, judged_by_residual
 from jaxent.solvers.scaled import ScaledProblem
 
@@ -50,7 +51,7 @@ class _ScalingStep(Step):
         live = (table.shares[:, None] > 0) & table.available
         self.levels, self.count, self.level_of = _levels(jnp.where(live, sums, 0).ravel(), capacity)
 
-    def __call__(self, search: Search, *_: Array) -> tuple[Search, Evidence]:
+    def __call__(self, search: Search, effort: Effort) -> tuple[Search, Evidence]:
         problem, at = self.problem, self.table.expand(search.weights + search.direction, False)
         now, mass = problem.optimality(at), self.table.shares[:, None] * self.table.probs(at)
 

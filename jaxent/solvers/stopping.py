@@ -65,6 +65,7 @@ class Tolerance:
         if tol is None and model.is_large:
             self.tol = jnp.where(self.bounded, min(1e-5, _SWAY / model.observations**0.5), self.tol)
             self.finest = jnp.where(self.bounded, _FINEST, self.finest)
+            self.least_curvature = 0 if matrix else model.least_curvature(self.penalty)
         # Conjugate gradients can underestimate the distance.
         self.distance = (1e-9 if tol is None else jnp.maximum(tol, 1e-9)) / (1 if matrix else 10)
 
@@ -73,7 +74,8 @@ class Tolerance:
         tolerated = self.tol * now.spread
         if self.finest is not self.tol:
             # Along columns that nearly repeat each other, the penalty may be all the curvature.
-            guard = jnp.where(self.penalty > 0, MOST_BLUR * jnp.sqrt(self.penalty), jnp.inf)
+            least = self.penalty + self.least_curvature * now.spread**2
+            guard = jnp.where(self.penalty > 0, MOST_BLUR * jnp.sqrt(least), jnp.inf)
             tolerated = jnp.clip(guard, self.finest * now.spread, tolerated)
         return tolerated + now.allowance + now.score_noise * now.spread
 
@@ -81,7 +83,7 @@ class Tolerance:
         """The relative error to leave in an inexact solve: less as the optimum nears."""
         if self.matrix:
             return 0
-        enough = jnp.where(self.bounded, 0.3 / (jnp.abs(now.gap) / allowed).max(), 0)
+        enough = jnp.where(self.bounded, 0.5 / (jnp.abs(now.gap) / allowed).max(), 0)
         return jnp.fmax(jnp.sqrt(now.residual), enough).clip(1e-3, 0.4)
 
     def is_reached(

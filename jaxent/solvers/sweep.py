@@ -10,7 +10,7 @@ import numpy as np
 from jaxent._arrays import Array
 from jaxent._blocks import grouped, ungrouped
 from jaxent._float64 import axes_of
-from jaxent.solvers.loop import Packed, is_pending
+from jaxent.solvers.loop import Packed
 
 MEMBERS = "jaxent_members"  # the axis of a chunk
 
@@ -23,19 +23,19 @@ def chunk_size(footprint: int) -> int:
 
 def in_chunks(
     run: Callable[[Any, Packed], Packed],
-    rough: Array,
+    stage: Array,
     arguments: Any,
     batched: Any,
     state: Packed,
     groups: int,
     chunk: int,
 ) -> Packed:
-    """`run(arguments, state)` for each member that is pending.
+    """`run(arguments, state)` for each member that has yet to pass this stage.
 
     The members lie in `groups`, one for each device. A chunk takes equally many from each.
     """
     state = jax.tree.map(lambda leaf: grouped(leaf, groups), state)
-    pending = is_pending(state.status, rough)
+    pending = state.status <= stage
     size = pending.shape[1]
     places = jnp.arange(size, dtype=np.int32)
     order, chunk = jax.lax.sort(jnp.where(pending, places, size)), min(chunk, size)
