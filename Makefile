@@ -31,6 +31,8 @@ lint: $(HAS)-lint
 
 bench: $(HAS)-bench
 	$(RUN) -m benchmarks
+	$(RUN) -m benchmarks.first_calls
+	$(RUN) -m benchmarks.switched_off
 
 docs: $(HAS)-docs
 	$(RUN) -m mkdocs build --strict

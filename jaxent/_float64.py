@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
 
@@ -74,14 +75,23 @@ def widened(wide: Callable, narrow: Callable) -> Callable:
     """`wide`, which takes and gives float32 and needs x64 within, with the derivatives of `narrow`.
 
     A backward pass is built after the x64 scope has closed, so it cannot run through `wide`.
+    The derivatives are NaN if `narrow` misses the values.
     """
     function = jax.custom_jvp(with_x64(wide))
 
     @function.defjvp
     def rule(primals: tuple, tangents: tuple) -> tuple:
-        return function(*primals), jax.jvp(narrow, primals, tangents)[1]
+        values, (rounded, rates) = function(*primals), jax.jvp(narrow, primals, tangents)
+        lost = jnp.array(jax.tree.leaves(jax.tree.map(_is_lost, values, rounded))).any()
+        return values, jax.tree.map(lambda rate: rate * jnp.where(lost, jnp.nan, 1), rates)
 
     return function
+
+
+def _is_lost(value: Array, rounded: Array) -> jax.Array:
+    known = jnp.isfinite(value)
+    size = jnp.where(known, jnp.abs(value), 0)
+    return (known & ~(jnp.abs(rounded - value) <= (size + size.max() / 10) / 100 + 1e-30)).any()
 
 
 def with_x64(function: Callable, batch: Callable | None = None) -> Callable:

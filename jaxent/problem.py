@@ -39,21 +39,19 @@ class Problem:
     `family_problem`.
 
     Attributes:
+        model: What gives the log-partition function.
         dtype: The precision of the results.
         weight_shape: The shape of the weights.
         names: The name of each weight, in flat order.
     """
 
+    model: Model
     constraints: Constraints | None
     dtype: np.dtype
     weight_shape: tuple[int, ...]
     names: tuple[str, ...]
     from_data = False  # whether the targets are observed means, which some distribution has
     placement: jax.sharding.NamedSharding | None = None  # the rows' place on an explicit mesh
-
-    @property
-    def model(self) -> Model:
-        raise NotImplementedError
 
     @property
     def size(self) -> int:
@@ -72,8 +70,8 @@ class Problem:
         return jax.tree.map(lambda leaf: leaf.reshape(self.weight_shape), self.bounds)
 
     @property
-    def data_eps(self) -> float:
-        """The relative rounding of the features."""
+    def data_eps(self) -> Array:
+        """The relative rounding of the features: of all, or of each."""
         return float(np.finfo(self.dtype).eps)
 
     def arranged(self, data: Any, name: str) -> Any:

@@ -25,7 +25,7 @@ from jaxent.solvers.newton import Newton
 class MaxEntClassifier(ClassifierMixin, BaseEstimator):
     """The maximum-entropy classifier: `LogisticRegression`'s model, solved to convergence.
 
-    Float32 input is fitted in float32 and any other in float64, whatever JAX's x64 setting.
+    Float32 input gives float32 coefficients and any other float64, whatever JAX's x64 setting.
     Separable data with `C=numpy.inf`, or a fit that stops short, gives a `ConvergenceWarning`.
 
     Args:

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import Array, dot, pytree, static
-from jaxent._float64 import rounding
 from jaxent.constraints import Constraints
 from jaxent.features.base import FeatureMap, Offsets, default_names, padded_rows
 from jaxent.features.crossed import Crossed
@@ -162,13 +161,12 @@ class TableProblem(Problem):
         return jax.tree.map(lambda leaf: leaf.reshape(self.weight_shape), bounds)
 
     @property
-    def model(self) -> Table:
+    def model(self) -> Table:  # type: ignore[override]
         return Table(self.features, self.log_prior, self.shares)
 
     @property
-    def data_eps(self) -> float:
-        features = self.features
-        return rounding(features.inputs if isinstance(features, Crossed) else features)
+    def data_eps(self) -> Array:
+        return self.features.eps
 
     def arranged(self, data: Any, name: str) -> Any:
         return FeatureOrder(self.features).arrange(data, name)
@@ -276,7 +274,12 @@ class TableProblem(Problem):
             sample_weight=weight,
             layout=Layout(None, None, None, None, False),
         )
-        return padded, lambda probs: jax.device_put(self.as_given(np.asarray(probs)[:count]))
+
+        def unpadded(probs: jax.Array) -> jax.Array:
+            device = probs.sharding if probs.committed else None
+            return jax.device_put(self.as_given(np.asarray(probs)[:count]), device)
+
+        return padded, unpadded
 
     def __repr__(self) -> str:
         leaves = jax.tree.leaves(self.features)

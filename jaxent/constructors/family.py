@@ -48,7 +48,7 @@ class FamilyProblem(Problem):
     placement: jax.sharding.NamedSharding | None = static(default=None)
 
     @property
-    def model(self) -> Family:
+    def model(self) -> Family:  # type: ignore[override]
         return self.family
 
     @property

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import Array, namespace, row_sums
+from jaxent._float64 import rounding
 from jaxent.inputs.labels import Labels
 
 Entrywise = Callable[[jax.Array], jax.Array]
@@ -92,6 +93,11 @@ class FeatureMap:
     def gains_from_float32(self) -> bool:
         """Whether products are much faster in float32."""
         return self.is_dense
+
+    @property
+    def eps(self) -> Array:
+        """The relative rounding of the entries: of all, or of each feature's."""
+        return rounding(self)
 
     @property
     def hides_ties(self) -> bool:

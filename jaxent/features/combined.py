@@ -90,6 +90,10 @@ class Concatenation(FeatureMap):
         return sum(part.size for part in self.parts)
 
     @property
+    def eps(self) -> Array:
+        return np.concatenate([np.broadcast_to(part.eps, part.size) for part in self.parts])
+
+    @property
     def work(self) -> int:
         return sum(part.work for part in self.parts)
 

@@ -67,6 +67,14 @@ class Crossed(FeatureMap):
         return np.arange(self.size) >= self.inputs.size * self.weight_shape[1]
 
     @property
+    def eps(self) -> Array:
+        if np.ndim(eps := self.inputs.eps) == 0:
+            return eps
+        return np.repeat(
+            np.append(eps, [eps.min()] * (self.unit is not None)), self.weight_shape[1]
+        )
+
+    @property
     def work(self) -> int:
         return self.inputs.work * self.n_classes
 

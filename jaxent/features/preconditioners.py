@@ -32,7 +32,7 @@ def independence(features: "Crossed", shares: Array, penalty: Array) -> Array:
     """The inputs' least correlation eigenvalue, less a margin for rows that count unevenly."""
     if not _is_narrow(features) or features.weight_shape[1] == 1:
         return 0.0
-    return jnp.maximum(_Gram.of(features, shares, penalty).values[0], 0) / 100
+    return jnp.maximum(_Gram.of(features, shares, penalty).values[0], 0) / 4
 
 
 def _is_narrow(features: "Crossed") -> bool:

@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 
 from jaxent._arrays import Array, pytree, static
 from jaxent._blocks import grouped, ungrouped
+from jaxent._float64 import rounding
 from jaxent.features.base import Entrywise, FeatureMap, Offsets, as_names, is_offset, shape_of_rows
 from jaxent.features.pieces import Pieces, cut
 from jaxent.inputs.arrays import is_sparse
@@ -48,6 +49,10 @@ class Sparse(FeatureMap):
     @property
     def size(self) -> int:
         return self.by_column.n_rows
+
+    @property
+    def eps(self) -> Array:
+        return rounding(self.by_row)
 
     @property
     def work(self) -> int:

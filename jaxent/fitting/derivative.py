@@ -21,6 +21,8 @@ from jaxent.solvers.loop import Status
 from jaxent.solvers.scaled import EPS, Precision, ScaledProblem
 
 _MOST_ERROR = 1e-2  # a derivative that rounding may have changed by more is NaN
+_RIDGE = 256  # times the results' rounding: features that differ by less give NaN without a matrix
+_ACCURACY = 1e-11  # of conjugate gradients, which find a weak direction last
 
 
 class Optimum(NamedTuple):
@@ -135,17 +137,20 @@ def _solve(
             right &= jnp.abs(dot(null, rhs)) <= _MOST_ERROR * dot(jnp.abs(null), jnp.abs(rhs))
         right |= status != Status.CONVERGED
     else:
-        added = penalty + jnp.where(variance > 0, model.eps * variance, 1)
+        # Where features are redundant, the force's rounding must not grow without bound.
+        ridge = (_RIDGE * eps) ** 2 * variance
+        added = penalty + jnp.where(variance > 0, ridge + model.eps * variance, 1)
         movement, reached = linear.conjugate_gradients(
-            lambda v: (model.covariance_product(at, v) + penalty * v) * free,
+            lambda v: (model.covariance_product(at, v) + (penalty + ridge) * v) * free,
             model.preconditioner(penalty)(at, added, free),
             rhs,
-            eps**0.7,
+            _ACCURACY,
             min(100 + 10 * size, 10_000),
         )
-        right = reached < 1e-3
+        hidden = dot(ridge * movement, movement) > _MOST_ERROR / 3 * dot(movement, rhs)
+        right = (reached < _ACCURACY**0.5) & ~(hidden & (status == Status.CONVERGED))
     # What follows the solve is at the problem's precision, where large terms must not cancel.
-    blur = eps * dot(jnp.abs(movement), jnp.sqrt(variance))
+    blur = 2 * eps * jnp.sqrt(dot(movement * variance, movement))
     right &= (status != Status.CONVERGED) | (blur**2 <= _MOST_ERROR**2 * dot(movement, rhs))
     movement = jnp.where(right, movement * problem.scale, jnp.nan)
     return jnp.where(status <= Status.BOUNDARY, movement, 0).astype(force.dtype)

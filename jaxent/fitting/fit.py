@@ -34,8 +34,9 @@ from jaxent.solvers.sweep import MEMBERS, chunk_size, in_chunks
 
 # The change in the scores, in root mean square, that rounding the weights may at worst make. It is
 # typically a third of that, and moves a probability by a quarter as much.
-_MOST_ROUNDING = 1e-2
+_MOST_ROUNDING = 4e-3
 _BURST = 4e9  # multiplications in about half a second
+_OVERHEAD = 1e5  # and in the time that the smallest step takes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,7 +134,7 @@ def _run(
     method, pause = options.method, None
     problem = method.prepared(ScaledProblem.of(task.problem, precision), bool(shared))
     if length is not None:
-        steps = min(_BURST / method.work(problem), method.max_steps / 50)
+        steps = _BURST / (method.work(problem) + _OVERHEAD)
         pause = state.steps + jnp.ceil(length * steps)
     watch = Watch(
         method.max_steps if task.max_steps is None else task.max_steps,

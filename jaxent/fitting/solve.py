@@ -61,9 +61,8 @@ def solve(
             `family_problem`.
         solver: `Newton()`, `GIS()`, `IIS()` or any optax optimiser.
         tol: The largest miss allowed in any moment, in its fitted standard deviations. By default
-            1e-10 in float64 and 1e-5 in float32, or 3e-5 in float64 if every weight but the
-            intercept has an `l2` and the problem is large: over 30,000 scores and weights, or over
-            ten million multiplications to compute the scores.
+            1e-10 in float64 and 1e-5 in float32. A large fit with an `l2` on every weight but the
+            intercept stops once its probabilities are right to 1e-4.
         max_steps: By default 2,000 for Newton, 20,000 for optax and 200,000 for iterative scaling.
         init: Weights to start from. By default zeros.
         throw: If there is no answer, raise `SolveError`, or give NaN when traced. An eager

@@ -153,8 +153,13 @@ class Model:
 
     @property
     def observations(self) -> int:
-        """How many terms A averages. Rounding, and the sway of any one, grow with its root."""
+        """How many terms A averages. Its rounding grows with the root of that."""
         return 1
+
+    @property
+    def least_share(self) -> Array:
+        """The weight in that average of the term that counts least."""
+        return 1 / self.observations
 
     @property
     def footprint(self) -> int:

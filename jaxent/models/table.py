@@ -363,6 +363,10 @@ class Table(Model):
         return self.features.rows[0]
 
     @property
+    def least_share(self) -> Array:
+        return jnp.where(self.shares > 0, self.shares, 1).min().clip(max=1 / self.observations)
+
+    @property
     def footprint(self) -> int:
         # Each chunk reads the whole table of pairs, so it pays to take more members.
         return self.work if self.pairs is None else min(self.shape[1] // 2, 2**11)

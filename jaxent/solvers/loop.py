@@ -38,7 +38,7 @@ class Status(enum.IntEnum):
 # Before its verdict, the status of a search is the kind of pass that it takes next.
 NEW, DRAFT, ROUGH, EXACT = -4, -3, -2, -1
 _LEAST_TO_DRAFT = 30  # steps; with fewer allowed, a draft would hide or waste them
-_HANDED_ON = -1  # as the last note, marks a search that is new to its stage
+_HANDED_ON = -1  # a new stage starts its notes afresh, so the last one can hold this mark for it
 _MOST_STACKED = 2**12  # weights; longer vectors cost more to copy than to compile
 _NOTES = 12  # scalars that a method may carry
 

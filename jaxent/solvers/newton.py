@@ -21,13 +21,16 @@ from jaxent.solvers.trial import NO_FACE, ON_FACE, Direction, Trial
 
 MAX_HESSIAN = 8192
 
-_FIRST_RADIUS = 2.0  # the root mean square change in the scores that a first step may make
+_FIRST_TRUST = 4.0  # the mean square change in the scores that a first step may make
 _MOST_DAMPING = 1e-4  # a covariance that needs more to be factored is not semidefinite
 _MOST_IDLE = 16  # accepted steps in a row that bring nothing
 _NEAR = 1e-5  # a slope below which the next step hardly changes the covariance
-_DRAFTED = {True: 1e-4, False: 3e-5}  # slopes from which one more step ends a draft
+_DRAFTED = 5e-5  # a slope from which one more step ends a draft
 _HOPELESS = 1e3  # a slope that says the targets are far out, or out of reach
-_MOST_ROUGH = {True: 12, False: 60}  # steps with a matrix, and with inexact solves
+_MOST_ROUGH, _MOST_INEXACT = 12, 60  # rough steps with a matrix, and with conjugate gradients
+_SHED = 32  # by what the damping is divided: faster than a vanishing probability falls
+_CLEARLY = 1e4  # times what rounding could give, a curvature is beyond doubt
+_MASKING = 1e3  # times below the most blur, it already masks a direction under the ridge
 _MOST_KEPT = 256  # weights whose covariance is carried from step to step
 
 
@@ -83,13 +86,13 @@ class Control(NamedTuple):
 
     Attributes:
         length: The multiple of the direction to try.
-        radius: The longest step to be trusted, in the scores' root mean square.
+        trust: The square of the longest step to be trusted, in the units of a slope.
         damping: The ridge, as a share of each variance.
         reuse: Whether the last covariance will serve again.
     """
 
     length: Array
-    radius: Array
+    trust: Array
     damping: Array
     least_damping: Array
     face: Array
@@ -106,7 +109,7 @@ class NewtonStep(Step):
         least = self.model.eps * (2 + problem.size**0.5 * matrix)
         # Redundant features whose targets disagree by `tol` then drift by about one in a step.
         damping = jnp.clip(self.tolerance.finest, max(least, 1e-10), _MOST_DAMPING / 10)
-        control = Control(0, _FIRST_RADIUS, damping, least, NO_FACE, np.inf, 0, False)
+        control = Control(0, _FIRST_TRUST, damping, least, NO_FACE, np.inf, 0, False)
         self.first_notes = (*Direction(np.inf, np.inf, 0, np.inf), *control)
 
     def __call__(self, search: Search, effort: Effort) -> tuple[Search, Evidence]:
@@ -139,15 +142,15 @@ class NewtonStep(Step):
         idle = control.idle_steps >= _MOST_IDLE
         ended = accepted & self.tolerance.is_reached(trial, last, aim, rough, first, idle)
         # Rough passes leave whatever is out of the ordinary to exact ones.
-        unusual = (search.steps + 1 >= _MOST_ROUGH[self.matrix]) | (control.idle_steps >= 2)
+        unusual = (search.steps + 1 >= (_MOST_ROUGH if self.matrix else _MOST_INEXACT)) | (
+            control.idle_steps >= 2
+        )
         unusual |= (trial.face > NO_FACE) & ~self.tolerance.bounded
         unusual |= self.matrix & accepted & (aim.slope > _HOPELESS)
         evidence = Evidence(
-            solved=jnp.where(
-                draft, accepted & (aim.slope < _DRAFTED[self.matrix]), ended & aim.is_sharp
-            ),
+            solved=jnp.where(draft, accepted & (aim.slope < _DRAFTED), ended & aim.is_sharp),
             refuted=refuted,
-            stuck=ended | idle | (control.radius < 1e-150) | (rough & unusual),
+            stuck=ended | idle | (control.trust < 1e-290) | (rough & unusual),
             invalid=first & ~accepted & ~retry,
             on_face=trial.face == ON_FACE,
         )
@@ -219,10 +222,13 @@ class NewtonStep(Step):
 
         curvature, margin, *rest = either(rough is True or rough | bounded, guess, probe)
         # Observed means are exact, so a real direction that stays under the ridge is a real miss.
-        # Well before the scores blur, their rounding masks such a direction.
         undamped = control.damping <= control.least_damping
-        unreached = (damped > slope / 2) & (curvature > 1e4 * rounded) & (trial.face == NO_FACE)
-        masked = jnp.maximum(1e3 * now.blur, jnp.where(unreached, slope / jnp.sqrt(curvature), 0))
+        unreached = (
+            (damped > slope / 2) & (curvature > _CLEARLY * rounded) & (trial.face == NO_FACE)
+        )
+        masked = jnp.maximum(
+            _MASKING * now.blur, jnp.where(unreached, slope / jnp.sqrt(curvature), 0)
+        )
         aim = Aim(
             vector,
             slope,
@@ -251,23 +257,25 @@ class NewtonStep(Step):
         # rounding of redundant features. Whatever it does not hide shrinks from step to step.
         hidden = aim.distinct & (aim.curvature > last.curvature / 100) & (trial.face < ON_FACE)
         hampered = (aim.damped > aim.slope / 1000) & (aim.leaves_miss | hidden) & ~aim.lost
-        damping = jnp.where(hampered, control.damping / 32, control.damping)
+        damping = jnp.where(hampered, control.damping / _SHED, control.damping)
 
+        # A short step that gained most of what a quadratic would may be four times as long.
         forecast = control.length * last.slope * (1 - control.length / 2)
         trusted = (control.length < 1) & (trial.gain >= 0.7 * forecast - now.dual_noise)
-        reach = control.length * jnp.sqrt(last.slope)
-        radius = jnp.fmax(control.radius, jnp.where(trusted, 4 * reach, 0))
+        trust = jnp.fmax(
+            control.trust, jnp.where(trusted, (4 * control.length) ** 2 * last.slope, 0)
+        )
         # With no damping left to shed, the true curvature says how far a hidden direction goes.
         stretched = hidden & hampered & aim.is_damped & aim.undamped
         curvature = jnp.where(stretched, aim.curvature, aim.slope)
         length = jnp.where(stretched, aim.slope / curvature, 1)
-        length = jnp.fmin(jnp.minimum(length, radius * jax.lax.rsqrt(curvature)), longest)
+        length = jnp.fmin(jnp.minimum(length, jnp.sqrt(trust / curvature)), longest)
 
         progress = (trial.gain > now.dual_noise / 10) | (aim.slope < 0.8 * control.least_slope)
         progress |= hampered & ~aim.undamped
         return Control(
             length,
-            radius,
+            trust,
             jnp.maximum(damping, control.least_damping),
             control.least_damping,
             trial.face,
@@ -286,7 +294,7 @@ class NewtonStep(Step):
         damping = jnp.where(retry, 8 * control.damping, control.damping)
         return control._replace(
             length=jnp.where(retry, 1, share) * control.length,
-            radius=jnp.where(retry, control.radius, share * control.length * jnp.sqrt(last.slope)),
+            trust=jnp.where(retry, control.trust, (share * control.length) ** 2 * last.slope),
             damping=damping,
             least_damping=jnp.where(retry, damping, control.least_damping),
             reuse=False,

@@ -22,13 +22,13 @@ class Precision(NamedTuple):
     """What was known of a problem's rounding before it was widened to float64."""
 
     dtype: np.dtype
-    features: float
-    targets: float
+    features: Array
+    targets: Array
 
     @classmethod
     def of(cls, problem: Problem) -> "Precision":
         features = problem.data_eps
-        targets = 0 if problem.from_data else max(features, rounding(problem.constraints))
+        targets = 0 if problem.from_data else np.maximum(features, rounding(problem.constraints))
         return cls(problem.dtype, features, targets)
 
 
@@ -95,10 +95,12 @@ class ScaledProblem:
         weights, penalty, eps = at.weights, self.constraints.variance, self.model.eps
         bound = self.constraints.bound(weights, at.mean)
         gap = bound - penalty * weights - at.mean
+        if self.constraints.upper is not None:  # a bad traced bound is NaN, and would never bind
+            gap = jnp.where(jnp.isnan(self.constraints.lower), jnp.nan, gap)
         spread = jnp.sqrt(jnp.maximum(at.variance, 0) + penalty)
         # A float64 sum is taken in order, so its error grows as a random walk does.
         noise = (4 * eps + EPS * self.model.observations**0.5 / 4) * at.magnitude
-        noise += 4 * EPS * jnp.abs(bound)
+        noise += 4 * EPS * jnp.abs(penalty * weights)
         allowance = noise + self.precision.targets * at.magnitude + self.target_error
         miss = jnp.abs(gap) - allowance
         reward, score_size, sway, reward_noise, largest = totals(

@@ -62,20 +62,27 @@ class Tolerance:
         model, self.penalty, self.matrix = problem.model, problem.constraints.variance, matrix
         self.bounded = model.is_strongly_concave(self.penalty) if model.is_large else np.False_
         self.tol = self.finest = default_tol(problem) if tol is None else tol
-        if tol is None and model.is_large:
-            self.tol = jnp.where(self.bounded, min(1e-5, _SWAY / model.observations**0.5), self.tol)
-            self.finest = jnp.where(self.bounded, _FINEST, self.finest)
+        self.is_loose = tol is None and model.is_large
+        if self.is_loose:
+            # An error in the scores' root mean square may all fall on the row that counts least.
+            self.per_row = jnp.sqrt(model.least_share)
             self.least_curvature = 0 if matrix else model.least_curvature(self.penalty)
+            self.tol = jnp.where(
+                self.bounded, jnp.clip(_SWAY * self.per_row, _FINEST, 1e-5), self.tol
+            )
+            self.finest = jnp.where(self.bounded, _FINEST, self.finest)
         # Conjugate gradients can underestimate the distance.
         self.distance = (1e-9 if tol is None else jnp.maximum(tol, 1e-9)) / (1 if matrix else 10)
 
     def allowed(self, now: Optimality) -> Array:
         """How large each gap may be."""
         tolerated = self.tol * now.spread
-        if self.finest is not self.tol:
+        if self.is_loose:
             # Along columns that nearly repeat each other, the penalty may be all the curvature.
             least = self.penalty + self.least_curvature * now.spread**2
-            guard = jnp.where(self.penalty > 0, MOST_BLUR * jnp.sqrt(least), jnp.inf)
+            guard = jnp.where(
+                self.penalty > 0, MOST_BLUR / 2 * self.per_row * jnp.sqrt(least), jnp.inf
+            )
             tolerated = jnp.clip(guard, self.finest * now.spread, tolerated)
         return tolerated + now.allowance + now.score_noise * now.spread
 
@@ -104,5 +111,7 @@ class Tolerance:
         at_limit = (trial.face == ON_FACE) & (aim.slope <= left)
 
         unusual = exhausted | flat | at_limit | (idle & (aim.slope <= _NOTHING))
-        ordinary = self.bounded | quadratic | (exhausted & (trial.as_forecast | first))
+        ordinary = (
+            self.bounded | quadratic | (exhausted & (trial.as_forecast | (first & ~aim.is_damped)))
+        )
         return trial.met & jnp.where(rough, ordinary, ordinary | unusual)

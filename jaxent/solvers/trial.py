@@ -69,7 +69,7 @@ class Trial(NamedTuple):
         mean, softness, soft_part, noise, allowance, faults, misses = totals(
             d * at.mean,
             penalty * d**2,
-            (penalty > 0) * (d * now.spread) ** 2,
+            jnp.where(penalty == 0, 0, d * now.spread) ** 2,
             jnp.abs(d) * (now.noise + now.score_noise * now.spread),
             jnp.abs(d) * now.allowance,
             ~(at.variance >= -4 * at.ridge) | jnp.isnan(now.gap),
@@ -95,9 +95,10 @@ class Trial(NamedTuple):
         draining = ~first & (fall < _DRAINING * forecast - 4 * noise) & (soft_part < mass / 100)
         # Far tails drain too, but only while likelier outcomes rise.
         unknown = last.margin == jnp.inf
-        drained = draining & ((last.margin <= jnp.sqrt(mass)) | unknown)
+        drained = draining & ((last.margin * jnp.abs(last.margin) <= mass) | unknown)
         proved = last.margin <= jnp.minimum(4 * allowance, MOST_LEFT)
-        vanished = mass <= problem.model.eps**-0.2 * noise + _NEGLIGIBLE_MASS  # 1,350 in float64
+        # Stop while the draining still stands clear of rounding: by 1,350, or by 24 in float32.
+        vanished = mass <= problem.model.eps**-0.2 * noise + _NEGLIGIBLE_MASS
         # Rounded targets end the draining early, so the rest must be settling in step with m.
         excused = (mass <= 8 * allowance) & ((last.margin <= _MARGIN * mass) | unknown)
         reached = drained & (proved | ((vanished | excused) & (mass <= MOST_LEFT)))

@@ -1,0 +1,89 @@
+"""What each fast path of the solver is worth: `python -m benchmarks.switched_off [WORD ...]`."""
+
+import dataclasses
+import sys
+from unittest import mock
+
+import jax
+
+from benchmarks import timing
+from benchmarks.report import factor, seconds
+from benchmarks.workloads import WORKLOADS
+from jaxent import _blocks
+from jaxent.features import crossed, dense
+from jaxent.features.base import FeatureMap
+from jaxent.fitting import fit
+from jaxent.models import table
+from jaxent.models.table import Table
+from jaxent.solvers import linear, loop, newton
+
+SWEEP, _, REWEIGHTING, DENSE, UNSCALED, BINARY, BANKING, PPATTACH, *_ = WORKLOADS
+_by_pairs, _prepared = Table._by_pairs, Table.prepared
+
+
+def without_draft(*arguments):
+    return dataclasses.replace(_prepared(*arguments), has_draft=False)
+
+
+# The path, its workload, and the attribute whose new value switches it off.
+PATHS = [
+    ("The table's own `expand`", REWEIGHTING, Table, "prepared", lambda t, *_: t.by_autodiff()),
+    ("One pass in blocks", REWEIGHTING, _blocks, "_CACHED", 2**40),
+    ("Rough passes, with drafts", BINARY, table, "_LARGE", 2**60),
+    ("Rough passes, with drafts", DENSE, table, "_LARGE", 2**60),
+    ("A draft from a sample", BINARY, Table, "prepared", without_draft),
+    ("A draft in float32", DENSE, Table, "prepared", without_draft),
+    ("Reusing the last covariance", BINARY, newton, "_NEAR", 0),
+    ("Stopping by the penalty's bound", BANKING, Table, "is_large", False),
+    ("That bound, from the inputs' correlations", UNSCALED, Table, "least_curvature", lambda *_: 0),
+    (
+        "The Kronecker preconditioner",
+        DENSE,
+        crossed.Crossed,
+        "preconditioner",
+        FeatureMap.preconditioner,
+    ),
+    (
+        "The preconditioner by input",
+        BANKING,
+        crossed.Crossed,
+        "preconditioner",
+        FeatureMap.preconditioner,
+    ),
+    ("Conjugate gradients wholly in float32", BANKING, linear, "_MANY_WEIGHTS", 2**60),
+    ("Long vectors carried apart", PPATTACH, loop, "_MOST_STACKED", 2**60),
+    ("A transposed product in parts", DENSE, dense, "_split_product", lambda m, v: (m.T @ v).T),
+    ("The table of pairs", SWEEP, Table, "_fits_pairs", False),
+    (
+        "A first pass shared by all members",
+        SWEEP,
+        Table,
+        "_by_pairs",
+        lambda t, w, _: _by_pairs(t, w, False),
+    ),
+    ("Chunks", SWEEP, fit, "chunk_size", lambda _: 2**30),
+]
+
+
+def warm(run):
+    jax.clear_caches()
+    timing.clock(run)
+    return timing.best(run, timing.clock(run)[0], budget=1.5)
+
+
+def main():
+    jax.config.update("jax_enable_x64", True)
+    timing.keep_freed()
+    print("| Path | Workload | On | Off | Gain |\n" + "|---" * 5 + "|")
+    for path, workload, *switch in PATHS:
+        wanted = len(sys.argv) == 1 or any(word in path for word in sys.argv[1:])
+        if wanted and (run := WORKLOADS[workload]()):
+            on = warm(run)
+            with mock.patch.object(*switch):
+                off = warm(run)
+            cells = path, workload, seconds(on), seconds(off), factor(off / on)
+            print("|", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
