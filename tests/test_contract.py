@@ -161,6 +161,15 @@ def test_traced_inference_with_x64_off_is_the_eager_one(case):
 
 
 @every_map
+def test_the_default_solve_with_x64_off_is_the_float64_one(case):
+    best = jaxent.solve(case.problem)
+    with jax.enable_x64(False):
+        solution = jaxent.solve(case.problem)
+    assert solution.status == Status.CONVERGED and solution.probs.dtype == np.float32
+    np.testing.assert_allclose(solution.probs, best.probs, atol=1e-6)
+
+
+@every_map
 def test_verify_passes(case):
     report = jaxent.verify(case.problem)
     assert report.ok, report

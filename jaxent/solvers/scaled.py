@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -92,6 +93,8 @@ class ScaledProblem:
         return self.constraints.reward(weights) - self.model.log_partition(weights) - self.constant
 
     def optimality(self, at: Expansion) -> Optimality:
+        chex.assert_shape([at.weights, at.mean, at.variance, at.magnitude], (self.size,))
+        chex.assert_shape(at.log_z, ())
         weights, penalty, eps = at.weights, self.constraints.variance, self.model.eps
         bound = self.constraints.bound(weights, at.mean)
         gap = bound - penalty * weights - at.mean

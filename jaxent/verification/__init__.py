@@ -75,7 +75,8 @@ def verify(
         init = (
             a_start(problem, rng) if init is None else duality.flat_weights(init, problem, "init")
         )
-    tol = 1e-10 if problem.dtype == np.float64 else None
+    # Only a large fit has a looser default, and the others then share the program of `solve`.
+    tol = 1e-10 if problem.dtype == np.float64 and problem.model.is_large else None
     solution = solve(problem, tol=tol, init=init, throw=False)
     if isinstance(problem, TableProblem):
         claims, errors = _CLAIMS, _check_table(problem, dual, solution, rng)
