@@ -1,6 +1,7 @@
 """What each fast path of the solver is worth: `python -m benchmarks.switched_off [WORD ...]`."""
 
 import dataclasses
+import importlib
 import sys
 from unittest import mock
 
@@ -10,14 +11,15 @@ from benchmarks import timing
 from benchmarks.report import factor, seconds
 from benchmarks.workloads import WORKLOADS
 from jaxent import _blocks
-from jaxent.features import crossed, dense
 from jaxent.features.base import FeatureMap
+from jaxent.features.crossed import Crossed
 from jaxent.fitting import fit
 from jaxent.models import table
 from jaxent.models.table import Table
-from jaxent.solvers import linear, loop, newton
+from jaxent.solvers import linear, newton
 
-SWEEP, _, REWEIGHTING, DENSE, UNSCALED, BINARY, BANKING, PPATTACH, *_ = WORKLOADS
+SWEEP, _, REWEIGHTING, DENSE, UNSCALED, BINARY, BANKING, *_ = WORKLOADS
+dense = importlib.import_module("jaxent.features.dense")  # a function has the same name
 _by_pairs, _prepared = Table._by_pairs, Table.prepared
 
 
@@ -39,19 +41,18 @@ PATHS = [
     (
         "The Kronecker preconditioner",
         DENSE,
-        crossed.Crossed,
+        Crossed,
         "preconditioner",
         FeatureMap.preconditioner,
     ),
     (
         "The preconditioner by input",
         BANKING,
-        crossed.Crossed,
+        Crossed,
         "preconditioner",
         FeatureMap.preconditioner,
     ),
     ("Conjugate gradients wholly in float32", BANKING, linear, "_MANY_WEIGHTS", 2**60),
-    ("Long vectors carried apart", PPATTACH, loop, "_MOST_STACKED", 2**60),
     ("A transposed product in parts", DENSE, dense, "_split_product", lambda m, v: (m.T @ v).T),
     ("The table of pairs", SWEEP, Table, "_fits_pairs", False),
     (
@@ -68,7 +69,7 @@ PATHS = [
 def warm(run):
     jax.clear_caches()
     timing.clock(run)
-    return timing.best(run, timing.clock(run)[0], budget=1.5)
+    return timing.best(run, timing.clock(run)[0], budget=1)
 
 
 def main():

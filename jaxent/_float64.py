@@ -4,6 +4,7 @@ With x64 off JAX narrows every argument. So float64 data travels as two float32 
 and the remainder, which hold 48 bits between them.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from jax.custom_batching import custom_vmap
 
 from jaxent._arrays import Array, cast_floats
 from jaxent._compiled import numpy_rules
+from jaxent.inputs.meshes import count_devices
 
 T = TypeVar("T")
 
@@ -94,13 +96,14 @@ def _is_lost(value: Array, rounded: Array) -> jax.Array:
     return (known & ~(jnp.abs(rounded - value) <= (size + size.max() / 10) / 100 + 1e-30)).any()
 
 
-def with_x64(function: Callable, batch: Callable | None = None) -> Callable:
+def with_x64(function: Callable, batch: Callable | None = None, chunk: int = 2**62) -> Callable:
     """`function` under x64. It must narrow its results, and cannot be differentiated.
 
     `vmap` of a compiled function replays it outside the scope, unless a rule reopens that.
 
     Args:
         batch: `batch(batched, size, *arguments)` stands in for `vmap`. An outer one loops.
+        chunk: Without `batch`, the most members to hold at once.
     """
 
     def scoped(function: Callable, *before: Any) -> Callable:
@@ -115,13 +118,27 @@ def with_x64(function: Callable, batch: Callable | None = None) -> Callable:
     @one.def_vmap
     def rule(size: int, batched: list, *arguments: Any) -> tuple[Any, Any]:
         if batch is None:
-            many = with_x64(jax.vmap(function, axes_of(tuple(batched)), axis_size=size))
+            many = with_x64(
+                functools.partial(_mapped, function, tuple(batched), size, chunk), None, chunk
+            )
         else:
             many = jax.custom_batching.sequential_vmap(scoped(batch, tuple(batched), size))
         result = many(*arguments)
         return result, jax.tree.map(lambda _: True, result)
 
     return lambda *arguments: one(*arguments)
+
+
+def _mapped(function: Callable, batched: tuple, size: int, chunk: int, *arguments: Any) -> Any:
+    if size <= chunk or count_devices(arguments) > 1:  # a loop would gather sharded members
+        return jax.vmap(function, axes_of(batched), axis_size=size)(*arguments)
+    leaves, structure = jax.tree.flatten(arguments)
+    swept = {i: leaves[i] for i, flag in enumerate(jax.tree.leaves(batched)) if flag}
+
+    def member(own: dict[int, Array]) -> Any:
+        return function(*structure.unflatten(own.get(i, leaf) for i, leaf in enumerate(leaves)))
+
+    return jax.lax.map(member, swept, batch_size=chunk)
 
 
 def axes_of(batched: Any) -> Any:

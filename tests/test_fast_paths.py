@@ -237,6 +237,21 @@ def test_a_sweep_that_drops_probs_never_holds_members_by_outcomes():
     )
 
 
+def test_the_gradient_of_a_sweep_never_holds_members_by_outcomes_by_features():
+    def total(targets, features):
+        sweep = jax.vmap(lambda b: jaxent.solve(jaxent.moment_problem(features, b)))(targets)
+        return sweep.weights[:, 0].sum(), sweep.probs[-1]
+
+    features = np.random.default_rng(0).normal(size=(500, 12))
+    targets = features.mean(0) + np.linspace(0, 0.1, 2048)[:, None]
+    compiled = jax.jit(jax.grad(total, has_aux=True)).lower(targets, features).compile()
+    if jax.default_backend() == "cpu":
+        assert compiled.memory_analysis().temp_size_in_bytes < 2048 * 500 * 12 * 8 / 2
+    slopes, probs = compiled(targets, features)
+    covariance = np.cov(features.T, aweights=probs, bias=True)
+    np.testing.assert_allclose(slopes[-1], np.linalg.inv(covariance)[0], atol=1e-9)
+
+
 @given(seed=seeds, rank=st.integers(1, 6))
 def test_the_generalised_inverse_solves_consistent_systems(seed, rank):
     factor = np.random.default_rng(seed).normal(size=(6, rank))

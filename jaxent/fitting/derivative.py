@@ -19,6 +19,7 @@ from jaxent.problem import Problem
 from jaxent.solvers import linear
 from jaxent.solvers.loop import Status
 from jaxent.solvers.scaled import EPS, Precision, ScaledProblem
+from jaxent.solvers.sweep import chunk_size
 
 _MOST_ERROR = 1e-2  # a derivative that rounding may have changed by more is NaN
 _RIDGE = 256  # times the results' rounding: features that differ by less give NaN without a matrix
@@ -104,7 +105,8 @@ def _movement(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     def curvature(vector: Array) -> jax.Array:
         return -jax.jvp(lambda w: condition(w, inputs), (weights,), (vector * free,))[1]
 
-    solve = with_x64(functools.partial(_solve, Precision.of(problem)))
+    chunk = max(chunk_size(problem.model.work), 32)
+    solve = with_x64(functools.partial(_solve, Precision.of(problem)), chunk=chunk)
     fixed = jax.lax.stop_gradient((problem, exact, free, status))
     force = jax.jvp(functools.partial(condition, weights), (inputs,), (changes,))[1]
     return weights, jax.lax.custom_linear_solve(

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxent._arrays import Array, namespace, pytree
+from jaxent._arrays import Array, pytree
 from jaxent.models.base import Effort
 from jaxent.solvers.scaled import MOST_BLUR, Optimality, ScaledProblem
 
@@ -39,7 +39,6 @@ class Status(enum.IntEnum):
 NEW, DRAFT, ROUGH, EXACT = -4, -3, -2, -1
 _LEAST_TO_DRAFT = 30  # steps; with fewer allowed, a draft would hide or waste them
 _HANDED_ON = -1  # a new stage starts its notes afresh, so the last one can hold this mark for it
-_MOST_STACKED = 2**12  # weights; longer vectors cost more to copy than to compile
 _NOTES = 12  # scalars that a method may carry
 
 
@@ -78,16 +77,12 @@ class Search(NamedTuple):
         """`scale` is the unit of the weights here; in the result it is one."""
         scalars = (*self[5:9], *self.notes, *[0.0] * (_NOTES - len(self.notes)))
         halves = jnp.array(scalars[:8], np.float64), jnp.array(scalars[8:], np.float64)
-        vectors = _stacked([x * unit for x, unit in zip(self, _units(scale), strict=False)])
+        vectors = jnp.stack([x * unit for x, unit in zip(self, _units(scale), strict=False)])
         return Packed(vectors, halves, self.memory, self.history)
 
 
 def _units(scale: Array) -> tuple:
     return scale, scale, scale, 1 / scale, scale**-2
-
-
-def _stacked(vectors: list) -> Any:
-    return tuple(vectors) if len(vectors[0]) > _MOST_STACKED else namespace(*vectors).stack(vectors)
 
 
 class Packed(NamedTuple):
@@ -102,7 +97,7 @@ class Packed(NamedTuple):
     def blank(cls, size: int, memory: Any, history_length: int | None) -> "Packed":
         scalars = np.array([NEW, -1, -np.inf, np.inf, *[0] * _NOTES])
         history = None if history_length is None else np.zeros((history_length, 2))
-        return cls(_stacked([np.zeros(size)] * 5), (scalars[:8], scalars[8:]), memory, history)
+        return cls(np.zeros((5, size)), (scalars[:8], scalars[8:]), memory, history)
 
     @property
     def status(self) -> Array:
