@@ -136,7 +136,8 @@ def _mapped(function: Callable, batched: tuple, size: int, chunk: int, *argument
     swept = {i: leaves[i] for i, flag in enumerate(jax.tree.leaves(batched)) if flag}
 
     def member(own: dict[int, Array]) -> Any:
-        return function(*structure.unflatten(own.get(i, leaf) for i, leaf in enumerate(leaves)))
+        mixed = [own.get(i, leaf) for i, leaf in enumerate(leaves)]
+        return function(*jax.tree.unflatten(structure, mixed))
 
     return jax.lax.map(member, swept, batch_size=chunk)
 
