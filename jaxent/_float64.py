@@ -48,28 +48,28 @@ def joined(rounded: Array, lost: Array | None) -> Array:
     return wide if lost is None else wide + cast_floats(lost, np.float64)
 
 
+def _keeps_remainder(node: Any) -> bool:
+    return hasattr(node, "widened")
+
+
 def rounding(tree: Any) -> float:
     """The relative rounding of the coarsest floats in a pytree, with their remainders."""
 
     def of(node: Any) -> float:
-        if not hasattr(node, "widened"):
+        if not _keeps_remainder(node):
             return float(np.finfo(node.dtype).eps) if node.dtype.kind == "f" and node.ndim else 0
         return 2.0**-47 if node.remainder is not None else max(map(of, jax.tree.leaves(node)))
 
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: hasattr(node, "widened"))
-    return max(2.0**-52, *map(of, nodes), 0)
+    nodes = jax.tree.leaves(tree, is_leaf=_keeps_remainder)
+    return max([2.0**-52, *map(of, nodes)])
 
 
 def widen(tree: T) -> T:
     """The same pytree in float64. A node that keeps a `remainder` has a method `widened`."""
-
-    def has_remainders(node: Any) -> bool:
-        return hasattr(node, "widened")
-
     return jax.tree.map(
-        lambda node: node.widened() if has_remainders(node) else cast_floats(node, np.float64),
+        lambda node: node.widened() if _keeps_remainder(node) else cast_floats(node, np.float64),
         tree,
-        is_leaf=has_remainders,
+        is_leaf=_keeps_remainder,
     )
 
 

@@ -216,14 +216,11 @@ def iterate(step: Step, search: Search, stages: tuple[Array, ...], watch: Watch)
     if len(stages) == 1:
         return _stage(step, search, stages[0], stages[0] != EXACT, False, watch)
 
-    def one(stage: Array, search: Search) -> Search:  # one compiled loop serves them all
+    def one(stage: Array, state: Packed) -> Packed:  # one compiled loop serves them all
         rough, draft = stages[-1] != EXACT or stage != EXACT, stages[0] == DRAFT and stage == DRAFT
-        return _stage(step, search, stage, rough, draft, watch)
+        return _stage(step, state.unpacked(), stage, rough, draft, watch).packed()
 
-    def packed(stage: Array, state: Packed) -> Packed:
-        return one(stage, state.unpacked()).packed()
-
-    return jax.lax.fori_loop(stages[0], stages[-1] + 1, packed, search.packed()).unpacked()
+    return jax.lax.fori_loop(stages[0], stages[-1] + 1, one, search.packed()).unpacked()
 
 
 def _stage(

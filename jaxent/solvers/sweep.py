@@ -47,7 +47,7 @@ def in_chunks(
     def work(i: Array, state: Packed) -> Packed:
         # A group that runs out of members repeats its last one, and drops the repeats.
         places = i * chunk + jnp.arange(chunk, dtype=np.int32)
-        members = take(order, jnp.clip(places, 0, counts[:, None] - 1).clip(0)).clip(max=size - 1)
+        members = take(order, jnp.minimum(places, counts[:, None] - 1).clip(0)).clip(max=size - 1)
 
         def chosen(leaf: Array) -> Array:
             return ungrouped(take(leaf, members))
