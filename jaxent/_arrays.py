@@ -67,6 +67,12 @@ def either(condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]
     return jax.lax.cond(condition, if_true, if_false)
 
 
+def replaced_if(condition: Array, record: Any, **fields: Any) -> Any:
+    """A named tuple's `_replace`, where a traced condition holds."""
+    old = {name: getattr(record, name) for name in fields}
+    return record._replace(**jax.tree.map(functools.partial(jnp.where, condition), fields, old))
+
+
 def totals(*vectors: Array, largest: Array = None) -> tuple[jax.Array, ...]:
     """The sum of each vector, and then the maximum of `largest`, all in one kernel.
 

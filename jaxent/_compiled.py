@@ -1,4 +1,4 @@
-"""`jax.jit` for a library: it works in JAX's strict modes, and forgets old programs."""
+"""`jax.jit` for a library: it works in strict modes, is quick to compile, and forgets programs."""
 
 import contextlib
 import functools
@@ -6,12 +6,18 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jaxlib
 
 # A solver's program holds about 600 memory mappings, and Linux aborts a process at 65,530. So all
 # programs are dropped once their sizes, a solver's being four, add up to this.
 _MOST_SIZE = 256
 _functions: list[Any] = []
 _size = 0
+
+_TINY = 2**10  # operations, which take less time than their dispatch
+_UNOPTIMISED = {"xla_backend_optimization_level": 0}
+# The last release to have XLA's older generator for CPUs, which compiles in half the time.
+_OLDER = {"xla_cpu_use_fusion_emitters": False} if jaxlib.__version__ == "0.10.2" else {}
 
 
 @contextlib.contextmanager
@@ -29,7 +35,11 @@ def compiled(function: Callable, size: int = 1, **options: Any) -> Callable:
         with numpy_rules():
             return function(*args, **kwargs)
 
-    _functions.append(jitted := jax.jit(counted, **options))
+    @functools.cache
+    def jitted(tiny: bool, older: bool) -> Any:
+        asked = {**(_UNOPTIMISED if tiny else {}), **(_OLDER if older else {})}
+        _functions.append(made := jax.jit(counted, compiler_options=asked, **options))
+        return made
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -38,9 +48,27 @@ def compiled(function: Callable, size: int = 1, **options: Any) -> Callable:
             _size = 0
             for each in _functions:
                 each.clear_cache()
-        return jitted(*args, **kwargs)
+        return jitted(*_haste(args))(*args, **kwargs)
 
     return call
+
+
+def _haste(arguments: tuple) -> tuple[bool, bool]:
+    """Whether a call is tiny, and whether the older generator runs it as fast.
+
+    An argument may state its `work`. A traced call is part of the caller's program, and is neither.
+    """
+    work, scatters = sum(getattr(argument, "work", 0) for argument in arguments), False
+    largest = 0
+    for leaf in jax.tree.leaves(arguments):
+        if isinstance(leaf, jax.core.Tracer):
+            return False, False
+        if getattr(leaf, "ndim", 0):
+            largest = max(largest, leaf.size)
+            scatters |= leaf.ndim > 1 and leaf.dtype.kind in "iu"  # which it turns into loops
+    if is_compiling():
+        return False, False
+    return max(work, largest) <= _TINY, not scatters
 
 
 _nothing = jax.jit(lambda: False)

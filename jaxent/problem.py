@@ -59,6 +59,11 @@ class Problem:
         return math.prod(self.weight_shape)
 
     @property
+    def work(self) -> int:
+        """Roughly how many multiplications the dual takes."""
+        return self.model.work
+
+    @property
     def bounds(self) -> Constraints:
         """The flat constraints on the moments of `model`."""
         assert self.constraints is not None

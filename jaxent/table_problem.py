@@ -165,6 +165,10 @@ class TableProblem(Problem):
         return Table(self.features, self.log_prior, self.shares)
 
     @property
+    def work(self) -> int:
+        return self.features.work
+
+    @property
     def data_eps(self) -> Array:
         return self.features.eps
 
@@ -243,7 +247,7 @@ class TableProblem(Problem):
     def padded(self) -> tuple[Problem, Callable[[Array], Array] | None]:
         """Outcomes are padded with a zero prior, and contexts with a zero weight."""
         count = self.features.rows[0]
-        if count <= 8 or self.features.work > _MOST_PADDED or count_devices(self) > 1:
+        if count <= 8 or self.work > _MOST_PADDED or count_devices(self) > 1:
             return self, None
         size = 1 << (count - 1).bit_length()
         size = size * 3 // 4 if 4096 < count <= size * 3 // 4 else size

@@ -168,11 +168,10 @@ class Dense(FeatureMap):
 
     def rescaled(self, dtype: np.dtype) -> tuple[Self, jax.Array]:
         largest = jnp.abs(jax.lax.stop_gradient(row_sample(self.values))).max(0)
-        exponent = jnp.ceil(jnp.log2(jnp.where(largest > 0, largest, 1)) - 1e-3)
-        limit = jnp.finfo(dtype).maxexp // 2 - 8
-        # Not `ldexp`, which JAX expands after tracing, when an x64 scope may have closed.
-        powers = jnp.asarray(2.0 ** np.arange(limit, -limit - 1, -1), largest.dtype)
-        scale = powers[exponent.clip(-limit, limit).astype(np.int32) + limit]
+        limit = 2.0 ** (jnp.finfo(dtype).maxexp // 2 - 8)
+        # Rounding to no mantissa gives the power of two that brings it between a half and one.
+        inverse = jnp.where(largest > 0, 0.7505 / largest, 1).clip(1 / limit, limit)
+        scale = jax.lax.reduce_precision(inverse, jnp.finfo(inverse.dtype).nexp, 0)
         scaled = dataclasses.replace(self, scale=scale)
         return scaled.in_scale() if self.values.size <= 2**18 else scaled, scale  # a cheap copy
 

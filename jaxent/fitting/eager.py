@@ -1,30 +1,37 @@
 """A solve of concrete data: padded so that its program is reused, and in bursts that can stop."""
 
 import dataclasses
+import functools
 import time
 
 import jax
 import numpy as np
 
+from jaxent._packed import Packed
 from jaxent.fitting.fit import Options, Task, burst
 from jaxent.fitting.solution import Solution
-from jaxent.solvers.loop import EXACT, NEW, History
+from jaxent.solvers.loop import DRAFT, EXACT, History
 
 _SECONDS = 1.0  # Python sees Ctrl-C only between compiled calls
+
+
+@functools.lru_cache(maxsize=64)
+def _kept_blank(options: Options, size: int) -> Packed:
+    """Making a search and handing it to JAX takes as long as a tiny solve."""
+    return jax.device_put(options.blank(size))
 
 
 def fit_in_bursts(options: Options, task: Task) -> Solution:
     problem, unpad = task.problem.padded()
     task = task._replace(problem=problem)
-    state = options.blank(problem.size)
     # The exact passes of a large problem are compiled only if the rough ones leave it unsettled.
-    rough, length, status = True, 1.0, NEW
+    length, status = 1.0, DRAFT
     with jax.enable_x64(True):
+        state = (_kept_blank if problem.size <= 32 else Options.blank)(options, problem.size)
         while status < 0:
             start = time.perf_counter()
-            solution, state = burst(options, rough, task, state, length)
+            solution, state = burst(options, status != EXACT, task, state, length)
             status = int(np.asarray(solution.status))
-            rough &= not (status == EXACT and state.is_handed_on)
             # A burst that compiled took long, and the next few make up for it.
             length *= min(max(_SECONDS / (time.perf_counter() - start), 0.5), 4)
     if unpad is not None:

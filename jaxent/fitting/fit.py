@@ -8,26 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxent._arrays import Array, cast_floats, totals
+from jaxent._arrays import Array, cast_floats, replaced_if, totals
 from jaxent._blocks import count_groups
 from jaxent._compiled import compiled
 from jaxent._float64 import axes_of, split, widen, with_x64
+from jaxent._packed import Packed
 from jaxent.fitting.derivative import Optimum, differentiable
 from jaxent.fitting.progress import report
 from jaxent.fitting.solution import Solution
 from jaxent.problem import Problem
-from jaxent.solvers.loop import (
-    DRAFT,
-    EXACT,
-    NEW,
-    ROUGH,
-    History,
-    Method,
-    Packed,
-    Status,
-    Watch,
-    iterate,
-)
+from jaxent.solvers.loop import DRAFT, EXACT, ROUGH, History, Method, Search, Status, Watch, iterate
 from jaxent.solvers.newton import Newton
 from jaxent.solvers.scaled import Precision, ScaledProblem
 from jaxent.solvers.sweep import MEMBERS, chunk_size, in_chunks
@@ -47,9 +37,14 @@ class Options:
     history_length: int | None = None
     progress: bool = False
 
-    def blank(self, size: int, swept: bool = False) -> Packed:
+    def blank(self, size: int, swept: bool = False) -> Packed[Search]:
+        """A search that has not begun, on the host. It needs x64."""
         memory = None if swept else self.method.blank_memory(size)
-        return Packed.blank(size, memory, self.history_length)
+        history = None if self.history_length is None else np.zeros((self.history_length, 2))
+        vectors: Any = np.zeros((5, size))
+        return Packed.of(
+            Search(*vectors)._replace(notes=self.method.first_notes, memory=memory, history=history)
+        )
 
 
 class Task(NamedTuple):
@@ -59,6 +54,10 @@ class Task(NamedTuple):
     init: Array | None = None
     tol: Array | None = None
     max_steps: Array | None = None
+
+    @property
+    def work(self) -> int:
+        return self.problem.work
 
 
 @functools.partial(compiled, size=4, static_argnums=0)
@@ -102,18 +101,14 @@ def burst(
 
 def _start(options: Options, task: Task, state: Packed) -> Packed:
     """The state with the first weights and memory put in, unless it is under way."""
-    problem, state = task.problem, jax.tree.map(jnp.asarray, state)
+    problem, scaled, search = task.problem, ScaledProblem.of(task.problem), state.unpacked()
     if task.init is not None:
-        weights = problem.conditioned().constraints.admissible(problem.to_conditioned(task.init))
-        search = state.unpacked()
-        state = search._replace(
-            weights=jnp.where(search.status == NEW, weights, search.weights)
-        ).packed()
-    if state.memory is None:
-        scaled = ScaledProblem.of(problem)
-        memory = options.method.first_memory(scaled, state.vectors[0] / scaled.scale)
-        state = state._replace(memory=memory)
-    return state
+        weights = scaled.constraints.admissible(problem.to_conditioned(task.init) / scaled.scale)
+        search = replaced_if(search.steps < 0, search, weights=weights)
+    if search.memory is None:
+        search = search._replace(memory=options.method.first_memory(scaled, search.weights))
+    unchanged = task.init is None and jax.tree.structure(search) == state.structure
+    return state if unchanged else Packed.of(search)
 
 
 def _run(
@@ -135,8 +130,13 @@ def _run(
     problem = method.prepared(ScaledProblem.of(task.problem, precision), bool(shared))
     if length is not None:
         steps = _BURST / (method.work(problem) + _OVERHEAD)
-        pause = state.steps + jnp.ceil(length * steps)
+        pause = state.unpacked().steps + jnp.ceil(length * steps)
+    if not problem.model.has_rough_pass:
+        stages = (EXACT,)
+    elif len(stages) > 1 and not (problem.model.has_draft and task.init is None):
+        stages = stages[1:]
     watch = Watch(
+        stages,
         method.max_steps if task.max_steps is None else task.max_steps,
         pause,
         report if options.progress else None,
@@ -144,12 +144,7 @@ def _run(
         task.init is None,
         problem.model.drafts_by_sample,
     )
-    if not problem.model.has_rough_pass:
-        stages = (EXACT,)
-    elif len(stages) > 1 and not (problem.model.has_draft and watch.cold):
-        stages = stages[1:]
-    step = method.stepper(problem, task.tol)
-    return iterate(step, state.unpacked(problem.scale), stages, watch).packed(problem.scale)
+    return iterate(method.stepper(problem, task.tol), method.first_notes, state, watch)
 
 
 def _sweep(
@@ -170,22 +165,30 @@ def _sweep(
     )
     chunk = chunk_size(model.footprint + min(member.problem.size, 512) ** 2)
 
-    def one_round(stage: Array, state: Packed) -> Packed:
+    def one_round(carry: tuple[Array, Packed]) -> tuple[Array, Packed]:
+        stage, state = carry
+
         def run(task: Task, state: Packed) -> Packed:
             return _run(options, precision, task, state, (stage,), shared=shared)
 
-        return in_chunks(run, stage, task, flags, state, groups, chunk)
+        return stage + 1, in_chunks(run, stage, task, flags, state, groups, chunk)
 
     if model.has_rough_pass:
-        state = jax.lax.fori_loop(ROUGH, EXACT + 1, one_round, state)
+        state = jax.lax.while_loop(lambda c: c[0] <= EXACT, one_round, (float(ROUGH), state))[1]
     else:
-        state = one_round(EXACT, state)
+        state = one_round((EXACT, state))[1]
     return jax.vmap(lambda task, state: _finish(task, precision, state), (*axes, 0))(task, state)
 
 
 def _finish(task: Task, precision: Precision, state: Packed) -> tuple[Solution, Any]:
     """The solution in the problem's own units and precision, and its conditioned weights."""
-    problem, search = task.problem, state.unpacked()
+    problem, search, scale = task.problem, state.unpacked(), ScaledProblem.of(task.problem).scale
+    search = search._replace(
+        weights=search.weights * scale,
+        certificate=search.certificate * scale,
+        mean=search.mean / scale,
+        variance=search.variance / scale**2,
+    )
     given, shape = problem.conditioned(), problem.weight_shape
     weights = problem.canonical(problem.from_conditioned(search.weights))
     bound = given.constraints.bound(search.weights)

@@ -1,6 +1,7 @@
 """The model of a log-partition function that the user wrote."""
 
 import dataclasses
+import functools
 import hashlib
 import math
 import os
@@ -37,6 +38,14 @@ class _Program:
     callbacks: tuple
     eps: float
     jaxpr: Any = dataclasses.field(compare=False, repr=False)
+
+    @functools.cached_property
+    def work(self) -> int:
+        return sum(
+            repeats * math.prod(getattr(result.aval, "shape", ()))
+            for equation, repeats in _equations(self.jaxpr)
+            for result in equation.outvars
+        )
 
 
 @pytree
@@ -95,12 +104,7 @@ class Closure:
 
     @property
     def work(self) -> int:
-        made = (
-            repeats * math.prod(getattr(result.aval, "shape", ()))
-            for equation, repeats in _equations(self.program.jaxpr)
-            for result in equation.outvars
-        )
-        return sum(made) + sum(math.prod(x.shape) for x in self.arrays)
+        return self.program.work + sum(math.prod(x.shape) for x in self.arrays)
 
     def __call__(self, weights: Array) -> jax.Array:
         """In the precision that the function was traced in, whatever that of the weights."""

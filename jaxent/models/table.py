@@ -126,24 +126,26 @@ class Table(Model):
         return as_matrix(functools.partial(self.product, probs), like, probs.size)
 
     def expand(self, weights: Array, matrix: bool, effort: Effort = FULL_EFFORT) -> Expansion:
+        terms: Array = 0.0
         if self.pairs is not None:
-            exact = dataclasses.replace(self, pairs=None)
-            return either(
+            log_z, mean, covariance, squares = either(
                 effort.rough,
                 lambda: self._by_pairs(weights, effort.at_zero),
-                lambda: exact.expand(weights, True),
+                lambda: (*(sums := self._in_one_pass(weights, FULL_EFFORT)[:3]), diagonal(sums[2])),
             )
-        if matrix and self.features.is_dense:
-            log_z, mean, covariance, terms = self._in_one_pass(weights, effort)
             variance, cache = diagonal(covariance), None
-            ridge = _ROUGH_RIDGE * effort.rough * variance
+            ridge = 2 * _ROUGH_RIDGE * effort.rough * squares
+        elif matrix and self.features.is_dense:
+            log_z, mean, covariance, terms = self._in_one_pass(weights, effort)
+            variance = squares = diagonal(covariance)
+            ridge, cache = _ROUGH_RIDGE * effort.rough * variance, None
         else:
             log_z, mean, variance, covariance, cache = self._in_parts(weights, matrix, effort)
-            terms = self._terms(cache[0], effort.rough)
+            terms, squares = self._terms(cache[0], effort.rough), variance
             # These variances are not taken about the mean.
             ridge = 4 * self.eps * mean**2 + _ROUGH_RIDGE / 10 * effort.rough * variance
         variance = jnp.maximum(variance, 0)
-        magnitude = jnp.abs(mean) + jnp.sqrt(variance) + terms
+        magnitude = jnp.abs(mean) + jnp.sqrt(jnp.maximum(squares, 0)) + terms
         return Expansion(weights, log_z, mean, variance, magnitude, covariance, ridge, cache=cache)
 
     def _terms(self, probs: Array, rough: Array) -> Array:
@@ -234,8 +236,11 @@ class Table(Model):
         rows, size = self.features.rows[0], self.features.size
         return min(rows // (100 * size), count_blocks(self.features.by_rows()[0]) // 3, 12)
 
-    def _by_pairs(self, weights: Array, at_zero: Array) -> Expansion:
-        """With the products of all pairs of columns, one matrix product serves a whole chunk."""
+    def _by_pairs(self, weights: Array, at_zero: Array) -> tuple:
+        """A, ∇A, ∇²A and the mean squares, to which the rounding of ∇²A is relative.
+
+        With the products of all pairs of columns, one matrix product serves a whole chunk.
+        """
         assert self.pairs is not None
         centre, columns, products = self.pairs
         log_prior = jnp.zeros(len(columns)) if self.log_prior is None else self.log_prior[0]
@@ -249,16 +254,8 @@ class Table(Model):
         )
         total, shift = sums[-1], sums[:-1] / sums[-1]
         second = second[_pair_index(len(weights))] / total
-        squares, mean = diagonal(second), centre + shift
-        return Expansion(
-            weights,
-            jnp.log(total) + jnp.sum(weights * centre),
-            mean,
-            jnp.maximum(squares - shift**2, 0),
-            jnp.abs(mean) + jnp.sqrt(squares),
-            second - jnp.outer(shift, shift),
-            2 * _ROUGH_RIDGE * squares,
-        )
+        log_z = jnp.log(total) + jnp.sum(weights * centre)
+        return log_z, centre + shift, second - jnp.outer(shift, shift), diagonal(second)
 
     def covariance_product(self, at: Expansion, vector: Array) -> jax.Array:
         return self.product(self.probs(at), vector)
@@ -274,12 +271,14 @@ class Table(Model):
 
         An outcome may rise until it cancels the slope, or by 8, but not until it swamps the rest.
         """
-        probs, (_, shifted, total, _) = self.probs(at), self._exponentials(at.weights)
-        if self.joint is None and len(probs) == 1:
-            change = self.scores(direction) - dot(direction, at.mean)
+        if self.joint is None and len(self.shares) == 1:  # so that `at` holds log Z and E f
+            logits = self.scores(at.weights) + (0 if self.log_prior is None else self.log_prior)
+            log_probs = logits - at.log_z
+            probs, change = jnp.exp(log_probs), self.scores(direction) - dot(direction, at.mean)
         else:
-            change = self.centred_scores(probs, direction)
-        depth = jnp.log(total / self.shares[:, None]) - shifted
+            probs, (_, shifted, total, _) = self.probs(at), self._exponentials(at.weights)
+            log_probs, change = shifted - jnp.log(total), self.centred_scores(probs, direction)
+        depth = -log_probs - jnp.log(self.shares[:, None])
         headroom = jnp.maximum(depth + jnp.minimum(jnp.log(slope / change), 2), 8)
         squares, rates = (
             self.shares[:, None] * probs * change**2,

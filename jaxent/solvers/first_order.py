@@ -20,6 +20,7 @@ class Optax(Method):
 
     optimiser: Any
     max_steps = 20_000
+    first_notes = 0.0  # how many updates in a row have been idle
 
     def first_memory(self, problem: ScaledProblem, weights: Array) -> Any:
         import optax  # slow to import, and already loaded by whoever built the optimiser
@@ -56,7 +57,7 @@ class Optax(Method):
 
 
 @dataclasses.dataclass(frozen=True)
-class _OptaxStep(Step):
+class _OptaxStep:
     method: Optax
     problem: ScaledProblem
     tol: Array
@@ -67,8 +68,8 @@ class _OptaxStep(Step):
         change = updates / unit
         # An update of exactly zero is a schedule's choice, and no stall.
         idle = (weights + change == weights).all() & (change != 0).any()
-        idle_steps = jnp.where(idle, search.notes[0] + 1, 0)
-        search = search._replace(direction=change, notes=(idle_steps,), memory=(unit, state))
+        idle_steps = jnp.where(idle, search.notes + 1, 0)
+        search = search._replace(direction=change, notes=idle_steps, memory=(unit, state))
         at = self.problem.model.expand(weights, False)
         now = self.problem.optimality(at)
         return judged_by_residual(self.problem, search, at, now, self.tol, idle_steps > _MOST_IDLE)

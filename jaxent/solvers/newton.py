@@ -5,13 +5,14 @@ enough, the next iteration tries a shorter step; there is no other line search.
 """
 
 import dataclasses
+import functools
 from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxent._arrays import Array, either, totals
+from jaxent._arrays import Array, either, replaced_if, totals
 from jaxent.models.base import Effort, Expansion
 from jaxent.solvers import linear
 from jaxent.solvers.loop import Evidence, Method, Search, Step
@@ -22,7 +23,7 @@ from jaxent.solvers.trial import NO_FACE, ON_FACE, Direction, Trial
 MAX_HESSIAN = 8192
 
 _FIRST_TRUST = 4.0  # the mean square change in the scores that a first step may make
-_MOST_DAMPING = 1e-4  # a covariance that needs more to be factored is not semidefinite
+_MOST_RIDGE = 1e-4  # of each variance; a covariance that needs more is not semidefinite
 _MOST_IDLE = 16  # accepted steps in a row that bring nothing
 _NEAR = 1e-5  # a slope below which the next step hardly changes the covariance
 _DRAFTED = 5e-5  # a slope from which one more step ends a draft
@@ -32,6 +33,27 @@ _SHED = 32  # by what the damping is divided: faster than a vanishing probabilit
 _CLEARLY = 1e4  # times what rounding could give, a curvature is beyond doubt
 _MASKING = 1e3  # times below the most blur, it already masks a direction under the ridge
 _MOST_KEPT = 256  # weights whose covariance is carried from step to step
+
+
+class Control(NamedTuple):
+    """What one iteration hands to the next, beside the direction.
+
+    Attributes:
+        length: The multiple of the direction to try.
+        trust: The square of the longest step to be trusted, in the units of a slope.
+        damping: The ridge, as a multiple of the first one.
+        least_damping: What the covariance has needed to be factored.
+        reuse: Whether the last covariance will serve again.
+    """
+
+    length: Array = 0.0
+    trust: Array = _FIRST_TRUST
+    damping: Array = 1.0
+    least_damping: Array = 0.0
+    face: Array = float(NO_FACE)
+    least_slope: Array = np.inf
+    idle_steps: Array = 0.0
+    reuse: Array = 0.0
 
 
 @jax.tree_util.register_static
@@ -48,6 +70,7 @@ class Newton(Method):
 
     hessian: Literal["auto", "exact", "cg", "autodiff"] = "auto"
     max_steps = 2000
+    first_notes = Direction(), Control()
 
     def __post_init__(self) -> None:
         if self.hessian not in ("auto", "exact", "cg", "autodiff"):
@@ -81,40 +104,20 @@ class Newton(Method):
         return 4 * problem.model.work
 
 
-class Control(NamedTuple):
-    """What one iteration hands to the next, beside the direction.
-
-    Attributes:
-        length: The multiple of the direction to try.
-        trust: The square of the longest step to be trusted, in the units of a slope.
-        damping: The ridge, as a share of each variance.
-        reuse: Whether the last covariance will serve again.
-    """
-
-    length: Array
-    trust: Array
-    damping: Array
-    least_damping: Array
-    face: Array
-    least_slope: Array
-    idle_steps: Array
-    reuse: Array
-
-
-class NewtonStep(Step):
+class NewtonStep:
     def __init__(self, problem: ScaledProblem, tol: Array | None, matrix: bool) -> None:
         self.problem, self.model, self.matrix = problem, problem.model, matrix
         self.penalty, self.tolerance = problem.constraints.variance, Tolerance(problem, tol, matrix)
         self.solve = (linear.by_matrix if matrix else linear.by_products)(problem)
         least = self.model.eps * (2 + problem.size**0.5 * matrix)
         # Redundant features whose targets disagree by `tol` then drift by about one in a step.
-        damping = jnp.clip(self.tolerance.finest, max(least, 1e-10), _MOST_DAMPING / 10)
-        control = Control(0, _FIRST_TRUST, damping, least, NO_FACE, np.inf, 0, False)
-        self.first_notes = (*Direction(np.inf, np.inf, 0, np.inf), *control)
+        self.first_ridge = jnp.clip(self.tolerance.finest, max(least, 1e-10), _MOST_RIDGE / 10)
+        self.least_damping = least / self.first_ridge
 
     def __call__(self, search: Search, effort: Effort) -> tuple[Search, Evidence]:
         problem, first, (rough, draft, *_) = self.problem, search.dual == -jnp.inf, effort
-        last, control = Direction(*search.notes[:4]), Control(*search.notes[4:])
+        last, control = search.notes
+        was_on_face = control.face == ON_FACE
         weights = search.weights + control.length * search.direction
         weights = jnp.where(
             problem.constraints.has_kink & (weights * search.weights < 0), 0, weights
@@ -132,7 +135,7 @@ class NewtonStep(Step):
         )
         factored = (aim.slope >= 0) & (aim.slope < jnp.inf)
         accepted = trial.rose & factored
-        retry = trial.rose & ~factored & (control.damping < _MOST_DAMPING)
+        retry = trial.rose & ~factored & (control.damping * self.first_ridge < _MOST_RIDGE)
         control = jax.tree.map(
             lambda ahead, back: jnp.where(accepted, ahead, back),
             self.after_success(control, last, trial, aim, longest, now),
@@ -155,26 +158,23 @@ class NewtonStep(Step):
             on_face=trial.face == ON_FACE,
         )
 
-        def choose(new: Array, old: Array) -> Array:
-            return jnp.where(accepted, new, old)
-
-        drained = accepted & trial.drained & (Control(*search.notes[4:]).face < ON_FACE)
+        drained = accepted & trial.drained & ~was_on_face
         certificate = jnp.where(
             refuted, certificate, jnp.where(drained, search.direction, search.certificate)
         )
-        return search._replace(
+        search = search._replace(certificate=certificate, notes=(last, control))
+        return replaced_if(
+            accepted,
+            search,
             # A draft's last step needs no check, as the next pass evaluates it anyway.
-            weights=choose(
-                weights + jnp.where(draft & evidence.solved, aim.vector, 0), search.weights
-            ),
-            direction=choose(aim.vector, search.direction),
-            certificate=certificate,
-            mean=choose(at.mean, search.mean),
-            variance=choose(at.variance, search.variance),
-            dual=choose(now.dual, search.dual),
-            residual=choose(now.residual, search.residual),
-            notes=(*map(choose, found, last), *control),
-            memory=choose(at.covariance, search.memory) if remembers else search.memory,
+            weights=weights + jnp.where(draft & evidence.solved, aim.vector, 0),
+            direction=aim.vector,
+            mean=at.mean,
+            variance=at.variance,
+            dual=now.dual,
+            residual=now.residual,
+            notes=(found, control),
+            memory=at.covariance if remembers else search.memory,
         ), evidence
 
     def aim(
@@ -193,7 +193,8 @@ class NewtonStep(Step):
         frozen = constant & (jnp.abs(now.gap) <= now.allowance)
         # A gradient of zero costs conjugate gradients no products.
         gap = jnp.where(frozen | ~trial.rose | (trial.met & bounded), 0, now.gap)
-        ridge = control.damping * at.variance + at.ridge + frozen * at.magnitude**2
+        ridge = control.damping * self.first_ridge * at.variance + at.ridge
+        ridge += frozen * at.magnitude**2
         ridge += (10 * now.noise) ** 2 + (EPS * gap) ** 2 + 1e-290  # where a variance has vanished
         vector = self.solve(at, gap, ridge, self.tolerance.forcing(now, allowed), rough)
 
@@ -210,19 +211,20 @@ class NewtonStep(Step):
         )
 
         def probe() -> tuple[Array, ...]:
-            tried = vector[None] if problem.from_data else jnp.stack([vector, at.weights])
-            us, margins, refutes = problem.certificates(tried, now, self.tolerance.tol)
             variance, longest = self.model.along(at, vector, slope)
-            proof = jnp.where(refutes[0], us[0], us[-1]), refutes[0] | refutes[-1]
-            return variance + softness, margins[0], longest, *proof
+            judge = functools.partial(problem.certificate, now=now, tol=self.tolerance.tol)
+            if problem.from_data:  # which cannot be refuted
+                return variance + softness, judge(vector)[1], longest, vector, np.False_
+            us, margins, refutes = jax.vmap(judge)(jnp.stack([vector, at.weights]))
+            return variance + softness, margins[0], longest, jnp.where(refutes[0], *us), refutes[0] | refutes[1]
 
         def guess() -> tuple[Array, ...]:
             unknown = jnp.full_like(slope, jnp.inf)
-            return jnp.maximum(slope - damped, 0), unknown, unknown, vector, jnp.zeros((), bool)
+            return jnp.maximum(slope - damped, 0), unknown, unknown, vector, np.False_
 
         curvature, margin, *rest = either(rough is True or rough | bounded, guess, probe)
         # Observed means are exact, so a real direction that stays under the ridge is a real miss.
-        undamped = control.damping <= control.least_damping
+        undamped = control.damping <= jnp.maximum(control.least_damping, self.least_damping)
         unreached = (
             (damped > slope / 2) & (curvature > _CLEARLY * rounded) & (trial.face == NO_FACE)
         )
@@ -276,7 +278,7 @@ class NewtonStep(Step):
         return Control(
             length,
             trust,
-            jnp.maximum(damping, control.least_damping),
+            jnp.maximum(damping, jnp.maximum(control.least_damping, self.least_damping)),
             control.least_damping,
             trial.face,
             jnp.where(progress, aim.slope, control.least_slope),

@@ -109,7 +109,7 @@ class ScaledProblem:
         reward, score_size, sway, reward_noise, largest = totals(
             weights * (bound - penalty * weights / 2),
             jnp.abs(weights) * at.magnitude,
-            jnp.abs(weights) * jnp.sqrt(jnp.maximum(at.variance, 0)),
+            jnp.abs(weights) * spread,
             jnp.abs(weights) * noise,
             largest=jnp.where(miss <= 0, 0, miss / spread),
         )
@@ -134,23 +134,19 @@ class ScaledProblem:
         """The variance that each feature's rounding could give a sum that should be constant."""
         return (4 * self.precision.features * (at.magnitude + self.offset)) ** 2
 
-    def certificates(
-        self, directions: Array, now: Optimality, tol: Array
+    def certificate(
+        self, direction: Array, now: Optimality, tol: Array
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """For each direction: its part u on the hard constraints, a margin, and a verdict.
+        """A direction's part u on the hard constraints, a margin, and whether u refutes them.
 
         The margin is the most that u·f can average, less what the constraints ask of it. Zero means
         that only a face meets them. Below zero, by more than `tol` and rounding could explain, it
         proves them infeasible. It is infinite if the model cannot say.
         """
         constraints = self.constraints
-
-        def judge(direction: Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-            u = jnp.where(constraints.variance == 0, constraints.admissible(direction), 0)
-            slack = now.allowance + tol * now.spread / 2
-            asked, excused = totals(u * constraints.bound(u), jnp.abs(u) * slack)
-            support = self.model.support(u)
-            margin = (jnp.inf if support is None else support) - asked
-            return u, margin, (margin < -excused) & (not self.from_data)
-
-        return jax.vmap(judge)(directions)
+        u = jnp.where(constraints.variance == 0, constraints.admissible(direction), 0)
+        slack = now.allowance + tol * now.spread / 2
+        asked, excused = totals(u * constraints.bound(u), jnp.abs(u) * slack)
+        support = self.model.support(u)
+        margin = (jnp.inf if support is None else support) - asked
+        return u, margin, (margin < -excused) & (not self.from_data)

@@ -39,7 +39,7 @@ class _Scaling(Method):
         return _ScalingStep(problem, tol, self.levels(problem.size))
 
 
-class _ScalingStep(Step):
+class _ScalingStep:
     def __init__(self, problem: ScaledProblem, tol: Array, capacity: int) -> None:
         table: Any = problem.model
         self.problem, self.table, self.tol, ones = problem, table, tol, jnp.ones(problem.size)

@@ -12,6 +12,7 @@ from jaxent.solvers.trial import MOST_LEFT, NO_FACE, ON_FACE, Direction, Trial
 
 _SWAY = 1e-3  # over √N, the residual that leaves each of N contexts' probabilities within 1e-4
 _FINEST = 1e-10
+_AIM = 0.2  # of the gaps allowed; a last solve that aims higher often needs another
 _NOTHING = 1e-12  # a slope that moves no probability in its sixth digit
 
 
@@ -90,7 +91,8 @@ class Tolerance:
         """The relative error to leave in an inexact solve: less as the optimum nears."""
         if self.matrix:
             return 0
-        enough = jnp.where(self.bounded, 0.5 / (jnp.abs(now.gap) / allowed).max(), 0)
+        excess = (jnp.abs(now.gap) / allowed).max()
+        enough = jnp.where(self.bounded, _AIM / excess, 0)
         return jnp.fmax(jnp.sqrt(now.residual), enough).clip(1e-3, 0.4)
 
     def is_reached(

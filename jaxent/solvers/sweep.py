@@ -10,9 +10,10 @@ import numpy as np
 from jaxent._arrays import Array
 from jaxent._blocks import grouped, ungrouped
 from jaxent._float64 import axes_of
-from jaxent.solvers.loop import Packed
+from jaxent._packed import Packed
 
 MEMBERS = "jaxent_members"  # the axis of a chunk
+_PLAIN: Any = {"wrap_negative_indices": False}  # which would take a kernel
 
 
 def chunk_size(footprint: int) -> int:
@@ -34,20 +35,21 @@ def in_chunks(
 
     The members lie in `groups`, one for each device. A chunk takes equally many from each.
     """
-    state = jax.tree.map(lambda leaf: grouped(leaf, groups), state)
-    pending = state.status <= stage
+    pending = grouped(jax.vmap(lambda one: one.unpacked().status)(state), groups) <= stage
     size = pending.shape[1]
-    places = jnp.arange(size, dtype=np.int32)
-    order, chunk = jax.lax.sort(jnp.where(pending, places, size)), min(chunk, size)
-    counts = jax.vmap(lambda row: row.sum(dtype=np.int32))(pending)
-    take = _by_group(groups, lambda leaf, members: leaf.at[members].get(mode="promise_in_bounds"))
-    put = _by_group(groups, lambda whole, members, part: whole.at[members].set(part, mode="drop"))
+    # The pending members come first. The other places are out of range, and are never written.
+    order = jax.lax.sort(jnp.where(pending, jnp.arange(size, dtype=np.int32), size))
+    take = _by_group(groups, lambda leaf, members: leaf.at[members].get(mode="clip", **_PLAIN))
+    put = _by_group(groups, lambda whole, i, part: whole.at[i].set(part, mode="drop", **_PLAIN))
     run_all = jax.vmap(run, (axes_of(batched), 0), axis_name=MEMBERS)
 
-    def work(i: Array, state: Packed) -> Packed:
-        # A group that runs out of members repeats its last one, and drops the repeats.
-        places = i * chunk + jnp.arange(chunk, dtype=np.int32)
-        members = take(order, jnp.minimum(places, counts[:, None] - 1).clip(0)).clip(max=size - 1)
+    def unfinished(carry: tuple[Array, Packed]) -> jax.Array:
+        return (carry[0] < size) & (order[:, carry[0]] < size).any()
+
+    def work(carry: tuple[Array, Packed]) -> tuple[Array, Packed]:
+        start, state = carry
+        # The last chunk may overlap the one before, whose members are done and stay as they are.
+        members = jax.lax.dynamic_slice_in_dim(order, start, min(chunk, size), 1)
 
         def chosen(leaf: Array) -> Array:
             return ungrouped(take(leaf, members))
@@ -56,11 +58,11 @@ def in_chunks(
             jax.tree.map(lambda x, b: chosen(grouped(x, groups)) if b else x, arguments, batched),
             jax.tree.map(chosen, state),
         )
-        members = jnp.where(places < counts[:, None], members, size)
-        return jax.tree.map(lambda a, part: put(a, members, grouped(part, groups)), state, done)
+        state = jax.tree.map(lambda a, part: put(a, members, grouped(part, groups)), state, done)
+        return start + min(chunk, size), state
 
-    chunks = (counts.max() + chunk - 1) // chunk
-    return jax.tree.map(ungrouped, jax.lax.fori_loop(np.int32(0), chunks, work, state))
+    state = jax.tree.map(lambda leaf: grouped(leaf, groups), state)
+    return jax.tree.map(ungrouped, jax.lax.while_loop(unfinished, work, (np.uint32(0), state))[1])
 
 
 def _by_group(groups: int, function: Callable) -> Callable:

@@ -1,5 +1,6 @@
 """What a step has shown, once its end is evaluated: whether Ψ rose, and whether a face is near."""
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -29,10 +30,10 @@ class Direction(NamedTuple):
         margin: That of d as a certificate.
     """
 
-    slope: Array
-    curvature: Array
-    mean: Array
-    margin: Array
+    slope: Array = math.inf
+    curvature: Array = math.inf
+    mean: Array = 0.0
+    margin: Array = math.inf
 
 
 class Trial(NamedTuple):
