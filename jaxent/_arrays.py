@@ -76,13 +76,11 @@ def replaced_if(condition: Array, record: Any, **fields: Any) -> Any:
 def totals(*vectors: Array, largest: Array = None) -> tuple[jax.Array, ...]:
     """The sum of each vector, and then the maximum of `largest`, all in one kernel.
 
-    Compilation takes time for each kernel, and XLA spends up to three on a lone reduction.
+    Compilation takes time for each kernel, and XLA spends up to three on a lone reduction. This one
+    is not vectorised, but stores none of its terms.
     """
     operands = jnp.broadcast_arrays(*vectors, *() if largest is None else (largest,))
     dtype = jnp.result_type(*operands)
-    if len(operands[0]) > 2**13:  # that kernel is not vectorised
-        sums = (x.astype(dtype).sum() for x in operands[: len(vectors)])
-        return *sums, *(x.max() for x in operands[len(vectors) :])
     starts = [np.array(0 if i < len(vectors) else -np.inf, dtype) for i in range(len(operands))]
 
     def combine(these: list, those: list) -> list:

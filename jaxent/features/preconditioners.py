@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 Linear = Callable[[Array], jax.Array]
 
+# Lent to a direction that has none. With less, float32's rounding along it would be magnified.
+_NULL_CURVATURE = 0.1
+
 
 def for_classes(features: "Crossed", shares: Array, penalty: Array) -> Inverse:
     return (
@@ -141,7 +144,7 @@ def _kronecker(features: "Crossed", shares: Array, l2: Array) -> Inverse:
         curvature, mixing = eigh(between)
         curvature = jnp.maximum(curvature, 16 * jnp.finfo(probs.dtype).eps * curvature[-1])
         if features.reference is None:  # a constant added to every class has no curvature
-            curvature += jnp.square(mixing.sum(0)) / classes * 1e-3 * curvature[-1]
+            curvature += jnp.square(mixing.sum(0)) / classes * _NULL_CURVATURE * curvature[-1]
         softness = jnp.where(l2.max() > 0, typical, curvature)
         inverse = 1 / ((1 - penalised) * curvature + penalised * softness)
         # Near a face some features all but lose their variance, which no Kronecker product shows.

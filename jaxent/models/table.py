@@ -284,7 +284,8 @@ class Table(Model):
             self.shares[:, None] * probs * change**2,
             jnp.where(change > 0, change / headroom, 0),
         )
-        if count_devices(probs) > 1:  # XLA would gather the parts of two reductions in one
+        # A joint reduction would gather sharded parts, and take its logarithms one at a time.
+        if count_devices(probs) > 1 or probs.size > 2**13:
             return squares.sum(), 1 / rates.max()
         variance, rate = totals(squares.ravel(), largest=rates.ravel())
         return variance, 1 / rate

@@ -13,6 +13,8 @@ from jaxent.solvers.trial import MOST_LEFT, NO_FACE, ON_FACE, Direction, Trial
 _SWAY = 1e-3  # over √N, the residual that leaves each of N contexts' probabilities within 1e-4
 _FINEST = 1e-10
 _AIM = 0.2  # of the gaps allowed; a last solve that aims higher often needs another
+_BEND = 30  # times its square, the residual that even an exact step may leave
+_FORCING = 1e-3, 0.4  # float32 products reach no less, and a step with more gains little
 _NOTHING = 1e-12  # a slope that moves no probability in its sixth digit
 
 
@@ -93,7 +95,8 @@ class Tolerance:
             return 0
         excess = (jnp.abs(now.gap) / allowed).max()
         enough = jnp.where(self.bounded, _AIM / excess, 0)
-        return jnp.fmax(jnp.sqrt(now.residual), enough).clip(1e-3, 0.4)
+        useful = jnp.minimum(jnp.sqrt(now.residual), _BEND * now.residual)
+        return jnp.fmax(useful, enough).clip(*_FORCING)
 
     def is_reached(
         self, trial: Trial, last: Direction, aim: Aim, rough: Array, first: Array, idle: Array
