@@ -119,12 +119,14 @@ def _run(
     stages: tuple[Array, ...] = (DRAFT, ROUGH, EXACT),
     length: Array | None = None,
     shared: bool | None = None,
+    opening: Array = False,
 ) -> Packed:
     """Search, in the solver's units, by those of the stages that the model has.
 
     Args:
         length: As in `burst`.
         shared: In a sweep, whether the members share their data.
+        opening: As in `Watch`.
     """
     method, pause = options.method, None
     problem = method.prepared(ScaledProblem.of(task.problem, precision), bool(shared))
@@ -141,6 +143,7 @@ def _run(
         pause,
         report if options.progress else None,
         None if shared is None else MEMBERS,
+        opening,
         task.init is None,
         problem.model.drafts_by_sample,
     )
@@ -150,7 +153,7 @@ def _run(
 def _sweep(
     options: Options, precision: Precision, batched: tuple[Task], size: int, task: Task
 ) -> tuple[Solution, Any]:
-    """All members take the rough round, and those that it leaves unsettled take the exact one."""
+    """Rounds on fewer and fewer members: all, then the stragglers, then those that need exactness."""
     groups, shared = count_groups(size, task), batched[0].problem.shares_data()
     member = jax.tree.map(
         lambda leaf, swept: jax.ShapeDtypeStruct(leaf.shape[swept:], leaf.dtype), task, batched[0]
@@ -166,17 +169,16 @@ def _sweep(
     chunk = chunk_size(model.footprint + min(member.problem.size, 512) ** 2)
 
     def one_round(carry: tuple[Array, Packed]) -> tuple[Array, Packed]:
-        stage, state = carry
+        number, state = carry
+        stage = jnp.where(number < 2, float(ROUGH), EXACT) if model.has_rough_pass else EXACT
 
         def run(task: Task, state: Packed) -> Packed:
-            return _run(options, precision, task, state, (stage,), shared=shared)
+            return _run(options, precision, task, state, (stage,), None, shared, number == 0)
 
-        return stage + 1, in_chunks(run, stage, task, flags, state, groups, chunk)
+        return number + 1, in_chunks(run, stage, task, flags, state, groups, chunk)
 
-    if model.has_rough_pass:
-        state = jax.lax.while_loop(lambda c: c[0] <= EXACT, one_round, (float(ROUGH), state))[1]
-    else:
-        state = one_round((EXACT, state))[1]
+    rounds = 2 + model.has_rough_pass
+    _, state = jax.lax.while_loop(lambda carry: carry[0] < rounds, one_round, (0, state))
     return jax.vmap(lambda task, state: _finish(task, precision, state), (*axes, 0))(task, state)
 
 

@@ -38,6 +38,7 @@ class Status(enum.IntEnum):
 
 # Until its verdict, the status of a search is the roughest kind of pass that it may still take.
 DRAFT, ROUGH, EXACT = -3, -2, -1
+_STRAGGLERS = 1 / 8  # of a chunk; they are cheaper to gather with those of other chunks
 _LEAST_TO_DRAFT = 30  # steps; with fewer allowed, a draft would hide or waste them
 
 
@@ -91,6 +92,7 @@ class Watch(NamedTuple):
         pause: A count of steps after which to return with no verdict.
         report: Whom to tell of each step.
         members: In a sweep, the axis of the chunk.
+        opening: Whether this is a sweep's first round, which leaves stragglers to the next.
         cold: Whether the search starts from zero.
         sampled: Whether drafts are of a sample. Their steps are then neither counted nor recorded.
     """
@@ -100,6 +102,7 @@ class Watch(NamedTuple):
     pause: Array | None
     report: Callable | None
     members: str | None
+    opening: Array
     cold: bool
     sampled: bool
 
@@ -173,8 +176,8 @@ def iterate(step: Step, first_notes: Any, state: Packed[Search], watch: Watch) -
         pending = goes_on(carry[0].unpacked())
         if watch.members is None:
             return pending
-        flags = jax.lax.all_gather(pending, watch.members).astype(float)
-        return flags @ flags > 0  # one kernel, where `any` takes three
+        share = jax.lax.pmean(pending.astype(float), watch.members)
+        return share > _STRAGGLERS * watch.opening
 
     def advance(carry: tuple[Packed[Search], Array]) -> tuple[Packed[Search], Array]:
         before, at_zero = carry[0].unpacked(), False if carry[1] is None else carry[1]
@@ -188,7 +191,7 @@ def iterate(step: Step, first_notes: Any, state: Packed[Search], watch: Watch) -
             after = jax.tree.map(functools.partial(jnp.where, goes_on(before)), after, before)
         return state.holding(after), None if carry[1] is None else False
 
-    at_zero = first == ROUGH if watch.members and watch.cold else None
+    at_zero = watch.opening if watch.members and watch.cold else None
     return jax.lax.while_loop(any_goes_on, advance, (state, at_zero))[0]
 
 
