@@ -1,7 +1,7 @@
 """A fitted model, applied to new data."""
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxent import duality
 from jaxent._arrays import Array, Logits, dot, is_traced
-from jaxent._compiled import compiled
+from jaxent._compiled import compiled, is_compiling
+from jaxent._float64 import joined, widen, widened
 from jaxent.constructors.assembly import Data, rounding_of
 from jaxent.constructors.conditional import of_candidates
 from jaxent.constructors.outcomes import Outcomes
@@ -67,19 +68,31 @@ def predict(
             f"predict takes a solution and then a Problem, not {type(problem).__name__}."
         )
     problem = require_table(problem, "predict")
-    weights = solution.weights if isinstance(solution, Solution) else solution
-    weights = duality.flat_weights(weights, problem)
+    is_fit = isinstance(solution, Solution)
+    weights = duality.flat_weights(solution.weights if is_fit else solution, problem)
+    lost = solution.remainder.ravel() if is_fit and solution.remainder is not None else None
     with reworded("^(features|columns|X)\\b", "new"):
         features = coded(problem.features, new, groups is not None)
         if len(problem.features.rows) == 2:
             prior = _prior_of_candidates(problem, features) if prior is None else prior
             given = Data(mask=mask, prior=prior)
-            return duality.probs(
-                weights, of_candidates(features, groups, given, Goals(), problem.dtype)
-            )
+            candidates = of_candidates(features, groups, given, Goals(), problem.dtype)
+            return _probs(weights, lost, candidates)
         if mask is not None or groups is not None:
             raise ValueError("A moment problem has one context, so it takes no mask and no groups.")
-        return _on_fitted_scale(weights, problem, features, prior)
+        return _on_fitted_scale(weights, lost, problem, features, prior)
+
+
+@compiled
+def _probs(weights: Array, lost: Array | None, problem: TableProblem) -> jax.Array:
+    """In float64, since large weights may cancel."""
+    if problem.dtype == np.float64:
+        return duality.probs(weights, problem)
+
+    def wide(weights: Array, lost: Array | None, problem: TableProblem) -> jax.Array:
+        return duality.probs(joined(weights, lost), widen(problem)).astype(np.float32)
+
+    return widened(wide, lambda w, _, problem: duality.probs(w, problem))(weights, lost, problem)
 
 
 def _prior_of_candidates(problem: TableProblem, features: FeatureMap) -> Logits | None:
@@ -94,7 +107,7 @@ def _prior_of_candidates(problem: TableProblem, features: FeatureMap) -> Logits 
 
 
 def _on_fitted_scale(
-    weights: Array, problem: TableProblem, features: FeatureMap, prior: Any
+    weights: Array, lost: Array | None, problem: TableProblem, features: FeatureMap, prior: Any
 ) -> Array:
     outcomes = Outcomes(features, "new")
     if prior is None and problem.layout.has_prior:
@@ -105,42 +118,34 @@ def _on_fitted_scale(
         return values if values.ndim == 0 else outcomes.prior(data)
 
     prior = read_prior(prior, read)
-    level, log_total = _log_total(weights, problem)
-    fitted = _Fitted(weights, level, log_total, problem.offsets, problem.layout.offset_rounding)
     # New points need not lie near each other, so an offset of their own may not save their digits.
-    widen = problem.dtype == np.float32 and not is_traced(fitted, features, prior)
-    dtype = np.dtype(np.float64) if widen else problem.dtype
-    with jax.enable_x64(True) if widen else contextlib.nullcontext():
+    wide = problem.dtype == np.float32 and not is_traced(weights, problem, features, prior)
+    wide = wide and not is_compiling()
+    dtype = np.dtype(np.float64) if wide else problem.dtype
+    with jax.enable_x64(True) if wide else contextlib.nullcontext():
         log_prior = 0.0 if prior is None else logarithm(prior, dtype).astype(dtype)
         features, offsets = features.prepared(dtype, None, True)
         shift = tuple(offset.astype(dtype) for offset in offsets), rounding_of(offsets, dtype)
-        return _mass(fitted, features, *shift, log_prior)
-
-
-class _Fitted(NamedTuple):
-    """log Z is `level`, the largest log q, plus `log_total`, plus the score of the offsets."""
-
-    weights: Array
-    level: Array
-    log_total: Array
-    offsets: Offsets
-    rounding: Any
-
-
-@compiled
-def _log_total(weights: Array, problem: TableProblem) -> tuple[jax.Array, jax.Array]:
-    log_prior = jnp.zeros((), problem.dtype) if problem.log_prior is None else problem.log_prior[0]
-    level = jax.lax.stop_gradient(log_prior.max())
-    return level, jax.nn.logsumexp(problem.features.scores(weights) + (log_prior - level))
+        return _mass(weights, lost, problem, features, *shift, log_prior)
 
 
 @compiled
 def _mass(
-    fitted: _Fitted, features: FeatureMap, offsets: Offsets, rounding: Offsets, log_prior: Array
+    weights: Array,
+    lost: Array | None,
+    fitted: TableProblem,
+    features: FeatureMap,
+    offsets: Offsets,
+    rounding: Offsets,
+    log_prior: Array,
 ) -> jax.Array:
+    dtype = fitted.dtype
+    if offsets[0].dtype != dtype:
+        weights, fitted = joined(weights, lost), widen(fitted)
+    old_prior = jnp.zeros((), fitted.dtype) if fitted.log_prior is None else fitted.log_prior[0]
+    level = jax.lax.stop_gradient(old_prior.max())
+    log_total = jax.nn.logsumexp(fitted.features.scores(weights) + (old_prior - level))
     shift = jnp.hstack(offsets) - jnp.hstack(fitted.offsets)
-    shift += jnp.hstack(rounding) - jnp.hstack(fitted.rounding)
-    weights = fitted.weights.astype(shift.dtype)
+    shift += jnp.hstack(rounding) - jnp.hstack(fitted.layout.offset_rounding or ())
     scores = features.scores(weights) + dot(shift[0], weights)
-    logs = scores + (log_prior - fitted.level) - fitted.log_total
-    return jnp.exp(logs).astype(fitted.weights.dtype)
+    return jnp.exp(scores + (log_prior - level) - log_total).astype(dtype)

@@ -75,6 +75,11 @@ class Problem:
         return jax.tree.map(lambda leaf: leaf.reshape(self.weight_shape), self.bounds)
 
     @property
+    def effective_samples(self) -> Array:
+        """If `from_data`, how many observations of equal weight its targets are worth."""
+        return 0.0
+
+    @property
     def data_eps(self) -> Array:
         """The relative rounding of the features: of all, or of each."""
         return float(np.finfo(self.dtype).eps)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import Array, dot, pytree, static
+from jaxent._float64 import joined
 from jaxent.constraints import Constraints
 from jaxent.features.base import FeatureMap, Offsets, default_names, padded_rows
 from jaxent.features.crossed import Crossed
@@ -54,6 +55,7 @@ class TableProblem(Problem):
         constraints: Measured from the observed means if `from_data`, else from the mean offset.
             None in a problem with neither targets nor data.
         target_eps: The relative rounding of the targets as they were given.
+        prior_remainder: What `log_prior` lost in float32, if that could move a probability.
     """
 
     features: FeatureMap
@@ -67,6 +69,7 @@ class TableProblem(Problem):
     from_data: bool = static()
     dtype: np.dtype = static()
     placement: jax.sharding.NamedSharding | None = static(default=None)
+    prior_remainder: Array | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -169,6 +172,12 @@ class TableProblem(Problem):
         return self.features.work
 
     @property
+    def effective_samples(self) -> Array:
+        assert self.observed is not None
+        each = jnp.maximum(self.observed.sum(1), 1) if self.observed.ndim == 2 else 1
+        return 1 / jnp.sum(self.shares**2 / each)
+
+    @property
     def data_eps(self) -> Array:
         return self.features.eps
 
@@ -178,6 +187,11 @@ class TableProblem(Problem):
     @property
     def _anchor(self) -> Array | None:
         return self.features.anchor if isinstance(self.features, Crossed) else None
+
+    def widened(self) -> Self:
+        wide = super().widened()
+        log_prior = joined(self.log_prior, self.prior_remainder)
+        return dataclasses.replace(wide, log_prior=log_prior, prior_remainder=None)
 
     def conditioned(self) -> Conditioned:
         features, log_prior = self.features, self.log_prior
@@ -262,18 +276,22 @@ class TableProblem(Problem):
         def repeated(array: Array | None) -> Array | None:
             return array if array is None or len(array) == 1 else padded_rows(array, count, size)
 
-        prior, observed, weight = self.log_prior, self.observed, self.sample_weight
+        prior, lost = self.log_prior, self.prior_remainder
+        observed, weight = self.observed, self.sample_weight
         if len(features.rows) == 1:
             prior = extended(0 if prior is None else np.asarray(prior)[0], -np.inf)[None]
-            observed = None if observed is None else extended(np.asarray(observed)[0], 0)[None]
+            observed, lost = (
+                None if x is None else extended(np.asarray(x)[0], 0)[None] for x in (observed, lost)
+            )
         else:
-            prior, observed = repeated(prior), repeated(observed)
+            prior, observed, lost = map(repeated, (prior, observed, lost))
             weight = extended(1 if weight is None else weight, 0)
         padded = dataclasses.replace(
             self,
             features=features,
             offsets=tuple(map(repeated, self.offsets)),
             log_prior=prior,
+            prior_remainder=lost,
             observed=observed,
             sample_weight=weight,
             layout=Layout(None, None, None, None, False),

@@ -45,7 +45,7 @@ def assemble(
     features: FeatureMap, offsets: Offsets, dtype: np.dtype, data: Data, goals: Goals
 ) -> TableProblem:
     shape, observed, weight = (1, *features.rows)[-2:], data.observed, data.sample_weight
-    log_prior = priors.log_prior(data.prior, data.mask, shape, dtype)
+    log_prior, lost = priors.log_prior(data.prior, data.mask, shape, dtype)
     if weight is not None:
         weight = masses(weight, "sample_weight", dtype)
         check_shape(weight, "sample_weight", shape[:1])
@@ -76,9 +76,8 @@ def assemble(
         data.prior is not None,
     )
     offsets = tuple(offset.astype(dtype, copy=False) for offset in offsets)
-    return TableProblem(
-        features, offsets, log_prior, observed, weight, constraints, eps, layout, from_data, dtype
-    )
+    arrays = features, offsets, log_prior, observed, weight, constraints, eps
+    return TableProblem(*arrays, layout, from_data, dtype, prior_remainder=lost)
 
 
 def rounding_of(offsets: Offsets, dtype: np.dtype) -> Offsets:

@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 
 from jaxent._arrays import Array, Logits, namespace
+from jaxent._float64 import remainder
 from jaxent.inputs.checks import check_shape, non_negative, require
 from jaxent.inputs.labels import unwrapped
 
 Prior = Any  # an array of weights, `Logits` of an array, or None
+
+_NEGLIGIBLE = 1e-5  # an error in a logit
 
 
 def read_prior(prior: Any, read: Callable[[Any], Array]) -> Prior:
@@ -35,22 +38,24 @@ def logarithm(prior: Prior, dtype: np.dtype, mask: Array | None = None) -> Array
 
 def log_prior(
     prior: Prior, mask: Array | None, shape: tuple[int, ...], dtype: np.dtype
-) -> Array | None:
-    """`[1, Y]` or `[N, Y]`, and None for q = 1."""
+) -> tuple[Array | None, Array | None]:
+    """`[1, Y]` or `[N, Y]`, and None for q = 1; and what it lost in `dtype`, if that matters."""
     if prior is None and mask is None:
-        return None
+        return None, None
     prior = Logits(np.zeros(shape[1], dtype)) if prior is None else prior
     check_shape(unwrapped(prior), "prior", shape[1:], shape)
     values = logarithm(prior, dtype, mask).reshape(-1, shape[1])
-    if isinstance(values, np.ndarray) and values.dtype != dtype:
+    if (lost := remainder(values, dtype)) is not None:
         _refuse_narrowed_logits(values, dtype)
+        lost = lost if np.abs(lost).max() > _NEGLIGIBLE else None
     values = values.astype(dtype)
-    return require(
+    values = require(
         (values != -np.inf).any(1),
         values.T,
         "context",
         "has no available outcome: its mask or prior is all zero. Leave at least one.",
-    ).T
+    )
+    return values.T, lost
 
 
 def shared_log_prior(prior: Prior, dtype: np.dtype) -> Array | None:

@@ -220,5 +220,6 @@ def _finish(task: Task, precision: Precision, state: Packed) -> tuple[Solution, 
             shape
         ),
         history=None if search.history is None else History(*search.history.T),
+        remainder=split(results.weights, precision.dtype)[1],
     )
     return cast_floats(solution, precision.dtype), split(search.weights, precision.dtype)

@@ -23,6 +23,7 @@ class Solution:
         certificate: For `INFEASIBLE`, a combination of the features whose target is out of reach.
             For `BOUNDARY`, the direction in which the weights diverge. Otherwise zeros.
         history: Ψ and the residual at each step, if `solve` was asked for them.
+        remainder: What float32 weights lost to rounding, which `predict` puts back.
     """
 
     weights: Array
@@ -35,6 +36,7 @@ class Solution:
     steps: Array
     certificate: Array
     history: History | None
+    remainder: Array | None = None
 
     @property
     def ok(self) -> jax.Array:

@@ -31,6 +31,8 @@ _HOPELESS = 1e3  # a slope that says the targets are far out, or out of reach
 _MOST_ROUGH, _MOST_INEXACT = 12, 60  # rough steps with a matrix, and with conjugate gradients
 _SHED = 32  # by what the damping is divided: faster than a vanishing probability falls
 _CLEARLY = 1e4  # times what rounding could give, a curvature is beyond doubt
+_SIGNIFICANT = 30  # a χ² that chance never gives, beyond one for each weight
+_BARE = 1e-13  # of each variance, a ridge that only covers the covariance's own rounding
 _MASKING = 1e3  # times below the most blur, it already masks a direction under the ridge
 _MOST_KEPT = 256  # weights whose covariance is carried from step to step
 
@@ -149,7 +151,8 @@ class NewtonStep:
             control.idle_steps >= 2
         )
         unusual |= (trial.face > NO_FACE) & ~self.tolerance.bounded
-        unusual |= self.matrix & accepted & (aim.slope > _HOPELESS)
+        receding = aim.slope > jnp.clip(4 * last.slope, _FIRST_TRUST, _HOPELESS)
+        unusual |= self.matrix & accepted & receding
         evidence = Evidence(
             solved=jnp.where(draft, accepted & (aim.slope < _DRAFTED), ended & aim.is_sharp),
             refuted=refuted,
@@ -193,10 +196,11 @@ class NewtonStep:
         frozen = constant & (jnp.abs(now.gap) <= now.allowance)
         # A gradient of zero costs conjugate gradients no products.
         gap = jnp.where(frozen | ~trial.rose | (trial.met & bounded), 0, now.gap)
-        ridge = control.damping * self.first_ridge * at.variance + at.ridge
-        ridge += frozen * at.magnitude**2
-        ridge += (10 * now.noise) ** 2 + (EPS * gap) ** 2 + 1e-290  # where a variance has vanished
-        vector = self.solve(at, gap, ridge, self.tolerance.forcing(now, allowed), rough)
+        floor = at.ridge + frozen * at.magnitude**2
+        floor += (10 * now.noise) ** 2 + (EPS * gap) ** 2 + 1e-290  # where a variance has vanished
+        ridge = floor + control.damping * self.first_ridge * at.variance
+        forcing = self.tolerance.forcing(now, allowed)
+        vector = self.solve(at, gap, ridge, forcing, rough)
 
         size, rounding = jnp.abs(vector), problem.redundancy(at)
         slope, damped, mean, softness, noise, allowance, excused, rounded = totals(
@@ -216,7 +220,13 @@ class NewtonStep:
             if problem.from_data:  # which cannot be refuted
                 return variance + softness, judge(vector)[1], longest, vector, np.False_
             us, margins, refutes = jax.vmap(judge)(jnp.stack([vector, at.weights]))
-            return variance + softness, margins[0], longest, jnp.where(refutes[0], *us), refutes[0] | refutes[1]
+            return (
+                variance + softness,
+                margins[0],
+                longest,
+                jnp.where(refutes[0], *us),
+                refutes[0] | refutes[1],
+            )
 
         def guess() -> tuple[Array, ...]:
             unknown = jnp.full_like(slope, jnp.inf)
@@ -225,12 +235,16 @@ class NewtonStep:
         curvature, margin, *rest = either(rough is True or rough | bounded, guess, probe)
         # Observed means are exact, so a real direction that stays under the ridge is a real miss.
         undamped = control.damping <= jnp.maximum(control.least_damping, self.least_damping)
-        unreached = (
-            (damped > slope / 2) & (curvature > _CLEARLY * rounded) & (trial.face == NO_FACE)
-        )
-        masked = jnp.maximum(
-            _MASKING * now.blur, jnp.where(unreached, slope / jnp.sqrt(curvature), 0)
-        )
+        no_face = trial.face == NO_FACE
+        unreached = (damped > slope / 2) & (curvature > _CLEARLY * rounded)
+        left = jnp.where(unreached & no_face, slope / jnp.sqrt(curvature), 0)
+        blur = jnp.where(problem.from_data & undamped, jnp.maximum(_MASKING * now.blur, left), 0)
+        if problem.samples is not None and rough is not True:
+            # One within float32's rounding is real too, if a score test says that it is no noise.
+            tested = jnp.where(trial.met & ~jnp.asarray(rough) & (damped > slope / 2), gap, 0)
+            score = tested @ self.solve(at, tested, floor + _BARE * at.variance, 1e-3, False)
+            real = no_face & (score * problem.samples > _SIGNIFICANT + problem.size)
+            blur = jnp.where(real, jnp.inf, blur)
         aim = Aim(
             vector,
             slope,
@@ -242,7 +256,7 @@ class NewtonStep:
             distinct=curvature > rounded,
             leaves_miss=damped > excused,
             undamped=undamped,
-            blur=jnp.where(problem.from_data & undamped, masked, now.blur),
+            blur=jnp.maximum(blur, now.blur),
         )
         return aim, Direction(slope, curvature, mean, margin), *rest  # type: ignore[return-value]
 

@@ -59,7 +59,12 @@ class Optimality(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ScaledProblem:
-    """Ψ = R − A − `constant` for weights in units of `scale`. The rest is as in `Conditioned`."""
+    """Ψ = R − A − `constant` for weights in units of `scale`. The rest is as in `Conditioned`.
+
+    Attributes:
+        samples: What the observations are worth, if they could tell float32 features' rounding
+            from a real direction. Otherwise None.
+    """
 
     model: Model
     constraints: Constraints
@@ -69,11 +74,14 @@ class ScaledProblem:
     target_error: Array
     precision: Precision
     from_data: bool
+    samples: Array | None
 
     @classmethod
     def of(cls, problem: Problem, precision: Precision | None = None) -> "ScaledProblem":
         given = problem.conditioned()
         model, scale = given.model.rescaled()
+        precision = precision or Precision.of(problem)
+        coarse = problem.from_data and np.max(precision.features) > EPS**0.5
         return cls(
             model,
             given.constraints.scaled(scale),
@@ -81,8 +89,9 @@ class ScaledProblem:
             given.constant,
             given.offset * scale,
             given.target_error * scale,
-            precision or Precision.of(problem),
+            precision,
             problem.from_data,
+            problem.effective_samples if coarse else None,
         )
 
     @property
