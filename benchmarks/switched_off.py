@@ -16,7 +16,7 @@ from jaxent.features.crossed import Crossed
 from jaxent.fitting import fit
 from jaxent.models import table
 from jaxent.models.table import Table
-from jaxent.solvers import linear, newton
+from jaxent.solvers import control, linear, loop
 
 SWEEP, _, REWEIGHTING, DENSE, UNSCALED, BINARY, BANKING, *_ = WORKLOADS
 dense = importlib.import_module("jaxent.features.dense")  # a function has the same name
@@ -35,7 +35,7 @@ PATHS = [
     ("Rough passes, with drafts", DENSE, table, "_LARGE", 2**60),
     ("A draft from a sample", BINARY, Table, "prepared", without_draft),
     ("A draft in float32", DENSE, Table, "prepared", without_draft),
-    ("Reusing the last covariance", BINARY, newton, "_NEAR", 0),
+    ("Reusing the last covariance", BINARY, control, "_NEAR", 0),
     ("Stopping by the penalty's bound", BANKING, Table, "is_large", False),
     ("That bound, from the inputs' correlations", UNSCALED, Table, "least_curvature", lambda *_: 0),
     (
@@ -62,6 +62,7 @@ PATHS = [
         "_by_pairs",
         lambda t, w, _: _by_pairs(t, w, False),
     ),
+    ("A second round for stragglers", SWEEP, loop, "_STRAGGLERS", 0),
     ("Chunks", SWEEP, fit, "chunk_size", lambda _: 2**30),
 ]
 

@@ -47,7 +47,7 @@ class Packed(Generic[T]):
         return Packed(tuple(typed), self.places, self.structure)
 
     def unpacked(self) -> T:
-        leaves = {}
+        leaves: dict[int, Array] = {}
         for stack, place in zip(self.stacks, self.places, strict=True):
             leaves.update(zip(place, stack if len(place) > 1 else [stack], strict=True))
         return jax.tree.unflatten(self.structure, [leaves[i] for i in sorted(leaves)])

@@ -147,9 +147,9 @@ class FeatureMap:
         """A dense map's array, with the first axis of `rows`; and the map of a block of that."""
         raise NotImplementedError
 
-    def preconditioner(self, shares: Array, penalty: Array) -> Inverse:
-        """A cheap approximate inverse of the covariance, for conjugate gradients."""
-        return lambda probs, variance, added, free: lambda r: r * free / (variance + added)
+    def preconditioner(self, shares: Array, penalty: Array) -> Inverse | None:
+        """An approximate inverse of the covariance, if it knows a better one than the diagonal."""
+        return None
 
     def least_curvature(self, shares: Array, penalty: Array) -> Array:
         """A share of the variances that no combination of the features falls below, or zero."""

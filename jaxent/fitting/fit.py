@@ -153,7 +153,7 @@ def _run(
 def _sweep(
     options: Options, precision: Precision, batched: tuple[Task], size: int, task: Task
 ) -> tuple[Solution, Any]:
-    """Rounds on fewer and fewer members: all, then the stragglers, then those that need exactness."""
+    """In rounds: all members, then the stragglers, then those that need exact passes."""
     groups, shared = count_groups(size, task), batched[0].problem.shares_data()
     member = jax.tree.map(
         lambda leaf, swept: jax.ShapeDtypeStruct(leaf.shape[swept:], leaf.dtype), task, batched[0]

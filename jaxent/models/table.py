@@ -298,6 +298,8 @@ class Table(Model):
 
     def preconditioner(self, penalty: Array) -> Preconditioner:
         inverse = self.features.preconditioner(self.shares, penalty)
+        if inverse is None:
+            return super().preconditioner(penalty)
         return lambda at, added, free: inverse(self.probs(at), at.variance, added, free)
 
     def prefers_matrix(self, size: int) -> bool:

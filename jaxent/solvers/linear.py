@@ -14,15 +14,19 @@ from jaxent.inputs.meshes import count_devices
 from jaxent.models.base import Expansion, Linear
 from jaxent.solvers.scaled import ScaledProblem
 
+FINEST = 1e-3  # the least relative error to ask for, which float32 products can still reach
+
+_MOST_ROUGH_PRODUCTS, _MOST_PRODUCTS = 250, 2000  # in one solve; the next step carries on
+_MOST_ELIMINATED = 12  # weights, beyond which LAPACK is faster; or 128 where it must take turns
 _MANY_WEIGHTS = 2**14  # whose vectors cost as much as a product
 
 # Solves for the free entries of a right-hand side, and gives zero for the others.
 Solve = Callable[[Array, Array], jax.Array]
 # (expansion, gradient, ridge, relative error allowed, whether rough) -> Newton's direction
-Aim = Callable[[Expansion, Array, Array, Array, Array], jax.Array]
+Aimer = Callable[[Expansion, Array, Array, Array, Array], jax.Array]
 
 
-def by_matrix(problem: ScaledProblem) -> Aim:
+def by_matrix(problem: ScaledProblem) -> Aimer:
     def aim(at: Expansion, gap: Array, ridge: Array, *_: Array) -> jax.Array:
         added = problem.constraints.variance + ridge
         matrix = at.covariance + jnp.where(_identity(len(gap)), added, 0)
@@ -35,7 +39,7 @@ def by_matrix(problem: ScaledProblem) -> Aim:
     return aim
 
 
-def by_products(problem: ScaledProblem) -> Aim:
+def by_products(problem: ScaledProblem) -> Aimer:
     """Rough products are in float32. With many weights, so is the rest of a rough solve."""
     model, penalty = problem.model, problem.constraints.variance
     narrow, many = model.narrowed(), problem.size > _MANY_WEIGHTS
@@ -43,7 +47,9 @@ def by_products(problem: ScaledProblem) -> Aim:
     narrow_inverse = narrow.preconditioner(penalty.astype(np.float32)) if narrow and many else None
 
     def aim(at: Expansion, gap: Array, ridge: Array, error: Array, rough: Array) -> jax.Array:
-        limit = jnp.minimum(20 + 2 * problem.size, jnp.where(rough, 250, 2000))
+        limit = jnp.minimum(
+            20 + 2 * problem.size, jnp.where(rough, _MOST_ROUGH_PRODUCTS, _MOST_PRODUCTS)
+        )
         in_float32 = at if narrow is None else model.narrowed_expansion(at)
 
         def solved(covariance: Linear, inverse: Any, at: Expansion) -> jax.Array:
@@ -100,7 +106,7 @@ def solve_definite(matrix: Array, rhs: Array, free: Array) -> jax.Array:
             jnp.where(free, rhs, 0),
         )
     # LAPACK is called once for each member of a sweep; elimination vectorises over them.
-    if size > (128 if count_devices(matrix) > 1 else 12):
+    if size > (128 if count_devices(matrix) > 1 else _MOST_ELIMINATED):
         return _lapack.solve_definite(matrix, rhs)
 
     def eliminate(j: int, rows: jax.Array) -> jax.Array:

@@ -15,6 +15,7 @@ from jaxent.models.base import Expansion, Model
 from jaxent.problem import Problem
 
 EPS = 2.0**-52
+TINY = 1e-290  # stands in for zero, with room to divide by it
 MOST_BLUR = 3e-4  # the error in the scores that leaves probabilities within 1e-4
 _MOST_SCORE_NOISE = 1e-4  # or weights that run away would excuse any miss
 

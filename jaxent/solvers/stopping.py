@@ -1,55 +1,22 @@
 """When Newton's method has arrived. A small gradient is not enough if columns nearly repeat."""
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import Array
+from jaxent.solvers import linear
+from jaxent.solvers.aim import Aim
 from jaxent.solvers.loop import default_tol
 from jaxent.solvers.scaled import MOST_BLUR, Optimality, ScaledProblem
 from jaxent.solvers.trial import MOST_LEFT, NO_FACE, ON_FACE, Direction, Trial
 
 _SWAY = 1e-3  # over √N, the residual that leaves each of N contexts' probabilities within 1e-4
-_FINEST = 1e-10
+_FINEST, _LOOSEST = 1e-10, 1e-5  # the limits of such a residual
+_DISTANCE = 1e-9  # the least that is asked; a slope's rounding hides less
 _AIM = 0.2  # of the gaps allowed; a last solve that aims higher often needs another
 _BEND = 30  # times its square, the residual that even an exact step may leave
-_FORCING = 1e-3, 0.4  # float32 products reach no less, and a step with more gains little
+_COARSEST = 0.4  # the relative error of a solve; a step with more gains little
 _NOTHING = 1e-12  # a slope that moves no probability in its sixth digit
-
-
-class Aim(NamedTuple):
-    """A new direction. `slope`, `curvature` and `margin` are as in `Direction`.
-
-    Attributes:
-        damped: The part of the slope that the ridge took.
-        allowance: How much of the slope the rounding of the data could explain.
-        lost: The slope is within the rounding of the arithmetic.
-        distinct: The curvature is more than rounding could give to redundant features.
-        leaves_miss: The ridge keeps more of the gap in place than is allowed.
-        undamped: The damping is as low as it can go.
-        blur: The error in the scores that no step can remove, as when large weights cancel.
-    """
-
-    vector: Array
-    slope: Array
-    curvature: Array
-    damped: Array
-    margin: Array
-    allowance: Array
-    lost: Array
-    distinct: Array
-    leaves_miss: Array
-    undamped: Array
-    blur: Array
-
-    @property
-    def is_damped(self) -> Array:
-        return self.damped > self.slope / 2
-
-    @property
-    def is_sharp(self) -> Array:
-        return self.blur <= MOST_BLUR
 
 
 class Tolerance:
@@ -71,11 +38,11 @@ class Tolerance:
             self.per_row = jnp.sqrt(model.least_share)
             self.least_curvature = 0 if matrix else model.least_curvature(self.penalty)
             self.tol = jnp.where(
-                self.bounded, jnp.clip(_SWAY * self.per_row, _FINEST, 1e-5), self.tol
+                self.bounded, jnp.clip(_SWAY * self.per_row, _FINEST, _LOOSEST), self.tol
             )
             self.finest = jnp.where(self.bounded, _FINEST, self.finest)
         # Conjugate gradients can underestimate the distance.
-        self.distance = (1e-9 if tol is None else jnp.maximum(tol, 1e-9)) / (1 if matrix else 10)
+        self.distance = jnp.maximum(0 if tol is None else tol, _DISTANCE) / (1 if matrix else 10)
 
     def allowed(self, now: Optimality) -> Array:
         """How large each gap may be."""
@@ -96,10 +63,10 @@ class Tolerance:
         excess = (jnp.abs(now.gap) / allowed).max()
         enough = jnp.where(self.bounded, _AIM / excess, 0)
         useful = jnp.minimum(jnp.sqrt(now.residual), _BEND * now.residual)
-        return jnp.fmax(useful, enough).clip(*_FORCING)
+        return jnp.fmax(useful, enough).clip(linear.FINEST, _COARSEST)
 
     def is_reached(
-        self, trial: Trial, last: Direction, aim: Aim, rough: Array, first: Array, idle: Array
+        self, trial: Trial, last: Direction, aim: Aim, rough: Array, idle: Array
     ) -> Array:
         """The gaps are small, and there is a reason why further steps would change nothing."""
         near = aim.slope <= (self.distance * jnp.where(rough, 100, 1)) ** 2
@@ -116,7 +83,6 @@ class Tolerance:
         at_limit = (trial.face == ON_FACE) & (aim.slope <= left)
 
         unusual = exhausted | flat | at_limit | (idle & (aim.slope <= _NOTHING))
-        ordinary = (
-            self.bounded | quadratic | (exhausted & (trial.as_forecast | (first & ~aim.is_damped)))
-        )
+        smooth = trial.as_forecast | (trial.is_start & ~aim.is_damped)
+        ordinary = self.bounded | quadratic | (exhausted & smooth)
         return trial.met & jnp.where(rough, ordinary, ordinary | unusual)

@@ -40,13 +40,18 @@ class Trial(NamedTuple):
     """The outcome of a step along a direction.
 
     Attributes:
+        is_start: There was no step, and the first weights were only evaluated.
+        gain: In Ψ, with a rounding error of `gain_noise`.
         rose: Ψ is finite and rose enough.
         met: Every gap is within what is allowed.
         as_forecast: It was a full step, and Ψ was all but quadratic along it.
         drained: It lowered some outcomes, as a step towards a face does, and raised none.
+        face: `NO_FACE`; `NEAR_FACE` if a small probability is draining; or `ON_FACE`.
     """
 
+    is_start: Array
     gain: Array
+    gain_noise: Array
     rose: Array
     met: Array
     as_forecast: Array
@@ -108,4 +113,4 @@ class Trial(NamedTuple):
         )
         # What looked like a face was none if there is again much to gain.
         face = jnp.maximum(seen, jnp.where(mass <= 2 * MOST_LEFT, face, NO_FACE))
-        return cls(gain, rose, misses == 0, as_forecast, drained, face)
+        return cls(first, gain, now.dual_noise, rose, misses == 0, as_forecast, drained, face)
