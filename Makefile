@@ -10,19 +10,23 @@ JAX ?=
 WORKERS ?= 2
 
 RUN := $(VENV)/bin/python
+PYTEST := $(RUN) -m pytest -n $(WORKERS) --dist loadfile -ra
 INSTALL := $(RUN) -m pip install --quiet --disable-pip-version-check
 PINS := $(if $(JAX),jax==$(JAX) jaxlib==$(JAX))
 # Stamps carry the pin, so that a new pin installs again.
 HAS := $(VENV)/.installed-$(or $(JAX),any)
 
-.PHONY: demo test lint bench docs notebooks
+.PHONY: demo test test-all lint bench docs notebooks
 
 demo: $(HAS)-runtime
 	$(RUN) -m jaxent
 
 test: $(HAS)-test $(HAS)-lint $(VENV)/.bradypus
-	$(RUN) -m pytest -n $(WORKERS) --dist loadfile -ra
+	$(PYTEST) -m 'not slow'
 	@$(MAKE) --no-print-directory lint
+
+test-all: test
+	$(PYTEST) -m slow
 
 lint: $(HAS)-lint
 	$(RUN) -m ruff check .

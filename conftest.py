@@ -1,8 +1,11 @@
+import gc
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 4)  # for the tests of sharding
+jax.config.update("jax_traceback_in_locations_limit", 0)  # a tenth of the time to lower a program
 
 settings.register_profile(
     "quick",
@@ -13,6 +16,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """Tracing makes much garbage, and each collection would walk every imported module."""
+    gc.freeze()
+    gc.set_threshold(200_000, 50, 100)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -31,7 +40,7 @@ def _x64():
         yield
 
 
-@pytest.fixture(params=[False, True], ids=["x32", "x64"])
+@pytest.fixture(params=[False, pytest.param(True, marks=pytest.mark.slow)], ids=["x32", "x64"])
 def either_x64(request):
     """Run a test as a newcomer would, with x64 off, and then with it on."""
     with jax.enable_x64(request.param):

@@ -21,6 +21,20 @@ def hard_cases(select):
     return pytest.mark.parametrize("case", chosen, ids=[case["id"] for case in chosen])
 
 
+def further(*values):
+    """Parameters on which only `make test-all` repeats a test."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def each(name, values, quick):
+    """Parametrise over a dict's values. Those whose keys are not `quick` are `slow`."""
+    assert set(quick) <= set(values)
+    marks = {key: () if key in quick else pytest.mark.slow for key in values}
+    return pytest.mark.parametrize(
+        name, [pytest.param(value, id=key, marks=marks[key]) for key, value in values.items()]
+    )
+
+
 def decode(spec, dtype=np.float64):
     """An array from its JSON form: nested lists, or a tile, repeat or sequence recipe."""
     dtype = jnp.dtype(dtype)

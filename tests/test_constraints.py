@@ -163,6 +163,7 @@ def test_a_penalty_path_is_warm_started_with_scan():
     assert path.steps.sum() < sum(each.steps for each in cold)
 
 
+@pytest.mark.slow
 def test_a_lasso_too_wide_for_a_hessian():
     rng = np.random.default_rng(2)
     X = scipy.sparse.random_array((1000, 20_000), density=0.002, rng=rng, format="csr")

@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 import scipy.sparse
+from cases import each
 from scipy.optimize import brentq
 from scipy.special import softmax
 
@@ -147,7 +148,7 @@ def test_a_map_agrees_with_its_dense_expansion(case):
     )
 
 
-@every_map
+@each("case", CASES, ["sparse inputs"])
 def test_traced_inference_with_x64_off_is_the_eager_one(case):
     def infer(weights, problem):
         errors = jaxent.standard_errors(weights, problem, kind="sandwich")
@@ -169,19 +170,22 @@ def test_the_default_solve_with_x64_off_is_the_float64_one(case):
     np.testing.assert_allclose(solution.probs, best.probs, atol=1e-6)
 
 
-@every_map
+@each("case", CASES, ["concatenated"])
 def test_verify_passes(case):
     report = jaxent.verify(case.problem)
     assert report.ok, report
 
 
-@every_map
-@pytest.mark.parametrize(
-    "solver", [Newton("cg"), GIS(), IIS(), LBFGS], ids=["cg", "gis", "iis", "lbfgs"]
-)
-def test_every_solver_reaches_newton_s_probabilities(case, solver):
+SOLVERS = {"cg": Newton("cg"), "gis": GIS(), "iis": IIS(), "lbfgs": LBFGS}
+PAIRS = {f"{a}-{b}": (CASES[a], SOLVERS[b]) for a in CASES for b in SOLVERS}
+QUICK = ["dense-cg", "dense-gis", "dense-iis", "dense-lbfgs", "margins-iis", "sparse inputs-gis"]
+
+
+@each("pair", PAIRS, [*QUICK, "dense inputs-cg", "concatenated-cg"])
+def test_every_solver_reaches_newton_s_probabilities(pair):
+    case, solver = pair
     problem = case.problem
-    best, solution = jaxent.solve(problem, tol=1e-10, throw=False), recorded(problem, solver)
+    best, solution = jaxent.solve(problem, throw=False), recorded(problem, solver)
     case.assert_solved_by(best, atol=1e-9)
     case.assert_solved_by(solution, atol=10 * TOL)
     np.testing.assert_allclose(solution.probs, best.probs, atol=100 * TOL)
@@ -270,7 +274,7 @@ def test_a_solver_that_cannot_take_bounds_names_one_that_can(solver, options):
         jaxent.solve(jaxent.moment_problem([1, 2, 3, 4, 5, 6], **options), solver)
 
 
-@every_map
+@each("case", CASES, ["dense", "margins", "sparse inputs"])
 def test_newton_takes_l1_on_every_map(case):
     targets = np.einsum("xy,xyk->k", case.joint, case.expansion)
     width = 0.5 * np.abs(targets - case.moments(case.probs(0 * targets))).max()

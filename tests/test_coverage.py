@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+from cases import each
 from scipy.special import expit, softmax
 
 import jaxent
@@ -42,12 +43,14 @@ def test_classical_errors_on_a_grid_that_is_mostly_unobserved():
     assert_covers(*fits(lambda counts: moment(features, counts=counts), counts), truth)
 
 
+@pytest.mark.slow
 def test_classical_errors_from_targets_and_a_sample_size():
     x = np.arange(1.0, 7)
     means = np.random.default_rng(1).choice(x, (DRAWS, 300), p=softmax(0.4 * x)).mean(1)
     assert_covers(*fits(lambda mean: moment(x, mean), means, n_observations=300), 0.4)
 
 
+@pytest.mark.slow
 def test_classical_errors_with_a_ridge_cover_weights_drawn_from_its_prior():
     rng, x = np.random.default_rng(2), np.arange(3.0)
     truth = rng.normal(0, 0.1, (DRAWS, 1))
@@ -55,6 +58,7 @@ def test_classical_errors_with_a_ridge_cover_weights_drawn_from_its_prior():
     assert_covers(*fits(lambda c: moment(x, counts=c, l2=1 / (150 * 0.1**2)), counts), truth)
 
 
+@pytest.mark.slow
 def test_classical_errors_of_a_long_table():
     rng, truth = np.random.default_rng(3), np.array([0.8, -0.4])
     ids = rng.permutation(np.repeat(np.arange(400), rng.integers(2, 5, 400)))
@@ -64,7 +68,7 @@ def test_classical_errors_of_a_long_table():
     assert_covers(*fits(lambda c: jaxent.conditional_problem(X, c, groups=ids), chosen), truth)
 
 
-@pytest.mark.parametrize("penalty", [{}, {"l2": 1.0}, {"l1": 0.15}], ids=["none", "l2", "l1"])
+@each("penalty", {"none": {}, "l2": {"l2": 1.0}, "l1": {"l1": 0.15}}, ["l2"])
 def test_sandwich_errors_of_a_wrong_model(penalty):
     """The truth is then the fit to the whole population."""
     x = np.arange(-2.0, 3)
@@ -79,6 +83,7 @@ def test_sandwich_errors_of_a_wrong_model(penalty):
     assert_covers(*fits(build, counts.reshape(DRAWS, -1, 2), kind="sandwich"), truth)
 
 
+@pytest.mark.slow
 def test_sandwich_errors_where_a_ridge_leaves_the_scores_far_from_zero():
     def build(counts):
         return moment([0, 1], counts=counts, l2=1.0)
@@ -99,6 +104,7 @@ def test_the_error_of_a_reweighted_mean():
     assert_covers(*jax.jit(jax.vmap(estimate))(x, y), 3 * 0.3 + 1 + 0.2**2)
 
 
+@pytest.mark.slow
 def test_the_error_of_the_notebook_s_treatment_effect():
     notebook = json.loads(
         (Path(__file__).parents[1] / "notebooks/6_reweighting.ipynb").read_bytes()

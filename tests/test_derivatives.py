@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 import scipy.sparse
+from cases import each
 
 import jaxent
 from jaxent import Status
@@ -59,7 +60,7 @@ class Fit:
         def gradient(inputs, cotangent):
             return jax.vjp(function, inputs)[1](cotangent)[0]
 
-        self.inputs, self.value = inputs, jax.jit(function)
+        self.inputs, self.value = inputs, function
         self.forward = jax.jit(lambda inputs, change: jax.jvp(function, (inputs,), (change,))[1])
         self.reverse = jax.jit(gradient)
         self.second = jax.jit(
@@ -133,19 +134,30 @@ def test_the_examples_have_the_active_sets_that_they_claim():
     assert 0 < np.count_nonzero(labels[:-1]) < labels[:-1].size
 
 
-@pytest.mark.parametrize("case, name", [(c, name) for c, f in FITS.items() for name in f.inputs])
-def test_forward_and_reverse_derivatives(case, name):
+every_input = pytest.mark.parametrize(
+    "case, name", [(case, name) for case, fit in FITS.items() for name in fit.inputs]
+)
+
+
+@every_input
+def test_reverse_derivatives(case, name):
     fit = FITS[case]
     change, cotangent = fit.change_in(name), like(fit.value(fit.inputs), 2)
     expected = along(fit.value, fit.inputs, change)
     assert np.abs(expected["probs"]).max() > 1e-3
-    assert_close(fit.forward(fit.inputs, change), expected)
     assert_close(inner(fit.reverse(fit.inputs, cotangent), change), inner(cotangent, expected))
 
 
-@pytest.mark.parametrize("case", ["data", "bounds", "redundant"])
-def test_second_derivatives(case):
+@pytest.mark.slow
+@every_input
+def test_forward_derivatives(case, name):
     fit = FITS[case]
+    change = fit.change_in(name)
+    assert_close(fit.forward(fit.inputs, change), along(fit.value, fit.inputs, change))
+
+
+@each("fit", {name: FITS[name] for name in ("data", "bounds", "redundant")}, ["redundant"])
+def test_second_derivatives(fit):
     change, cotangent = like(fit.inputs, 3), like(fit.value(fit.inputs), 2)
     expected = along(lambda inputs: fit.reverse(inputs, cotangent), fit.inputs, change)
     assert_close(fit.second(fit.inputs, cotangent, change), expected)
@@ -167,12 +179,13 @@ def test_the_optimal_value_has_gradient_w_and_hessian_the_inverse_covariance():
     assert_close(curvature, inverse_covariance(solution.probs), 1e-8)
 
 
-@pytest.mark.parametrize("solver", [jaxent.IIS(), optax.lbfgs()], ids=["iis", "lbfgs"])
+@each("solver", {"iis": jaxent.IIS(), "lbfgs": optax.lbfgs()}, ["iis"])
 def test_any_solver_s_weights_move_by_the_inverse_covariance(solver):
     slopes = jax.jit(jax.jacrev(lambda b: distribution(b, solver).weights))(TARGETS)
     assert_close(slopes, inverse_covariance(distribution(TARGETS).probs), 1e-8)
 
 
+@pytest.mark.slow
 def test_derivatives_under_vmap():
     targets = np.random.default_rng(4).dirichlet(np.full(9, 3), 20) @ FEATURES
     slopes = jax.jit(jax.vmap(jax.jacfwd(lambda b: distribution(b).weights)))(targets)
@@ -192,6 +205,7 @@ def test_derivatives_in_float32():
     assert_close(slopes, expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_derivative_where_no_hessian_would_fit():
     """The Hessian of these 300,003 weights would take 720 GB."""
     rng = np.random.default_rng(5)

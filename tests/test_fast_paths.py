@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 import scipy.sparse
+from cases import further
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
@@ -237,6 +238,7 @@ def test_a_sweep_that_drops_probs_never_holds_members_by_outcomes():
     )
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_sweep_never_holds_members_by_outcomes_by_features():
     def total(targets, features):
         sweep = jax.vmap(lambda b: jaxent.solve(jaxent.moment_problem(features, b)))(targets)
@@ -290,7 +292,7 @@ def test_a_solve_of_constants_under_jit_has_every_safeguard():
 
 
 @pytest.mark.parametrize(
-    ("storage", "dtype"), [(np.asarray, np.float64), (scipy.sparse.csr_array, np.float32)]
+    ("storage", "dtype"), [further(np.asarray, np.float64), (scipy.sparse.csr_array, np.float32)]
 )
 def test_inexact_steps_settle_a_penalised_fit_and_leave_faces_to_exact_ones(storage, dtype):
     rng = np.random.default_rng(0)

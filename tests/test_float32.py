@@ -28,6 +28,7 @@ def logistic(X):
 
 
 @pytest.mark.parametrize("penalty", [{"l2": 1e-2}, {"l1": 1e-3}], ids=["l2", "l1"])
+@pytest.mark.slow
 def test_raw_breast_cancer_columns(penalty):
     X, y = load_breast_cancer(return_X_y=True)
     narrow, wide = in_both(lambda: jaxent.solve(jaxent.classification_problem(X, y, **penalty)))
@@ -50,6 +51,7 @@ def test_batched_derivatives_of_the_pieces(piece):
 
 
 @pytest.mark.parametrize("measure", ["kl_divergence", "js_divergence", "cross_entropy"])
+@pytest.mark.slow
 def test_batched_derivatives_of_measures(measure):
     p, q = np.random.default_rng(0).normal(size=(2, 300))
 

@@ -1,9 +1,11 @@
 """Small problems that break other libraries, with their known answers."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
-from cases import assert_matches, decode, hard_cases, precision_of, raises_as
+from cases import assert_matches, decode, each, further, hard_cases, precision_of, raises_as
 
 import jaxent
 from jaxent import Status
@@ -14,6 +16,7 @@ STATUSES = {
     "infeasible": Status.INFEASIBLE,
     "not_converged": Status.MAX_STEPS,
 }
+PADS = "features", "prior", "log_prior", "targets", "sigma"
 SOLVERS = {"newton": jaxent.Newton(), "gis": jaxent.GIS(), "iis": jaxent.IIS()}
 
 
@@ -38,9 +41,9 @@ def build(case, **replaced):
             l2=inputs["l2"] / total,
         )
     targets = jaxent.between(get("lower"), get("upper")) if "lower" in inputs else get("targets")
-    if "sigma" in inputs:
+    if get("sigma") is not None:
         targets = jaxent.equal(targets, get("sigma") ** 2)
-    prior = jaxent.Logits(get("log_prior")) if "log_prior" in inputs else get("prior")
+    prior = get("prior") if get("log_prior") is None else jaxent.Logits(get("log_prior"))
     return jaxent.moment_problem(get("features"), targets, prior=prior)
 
 
@@ -92,11 +95,32 @@ def test_fit_without_a_hessian(case):
         is_solvable(case) and case["kind"] == "distribution" and "targets" in case["inputs"]
     )
 )
-def test_fit_in_a_sweep(case):
+@pytest.mark.parametrize("padded", [True, further(False)])
+def test_fit_in_a_sweep(case, padded):
     with precision_of(case):
-        targets = np.stack([decode(case["inputs"]["targets"], case["dtype"])] * 2)
-        sweep = jax.vmap(lambda b: jaxent.solve(build(case, targets=b), throw=False))(targets)
-        check(jax.tree.map(lambda leaf: np.asarray(leaf)[1], sweep), case["expect"], case)
+        inputs, count = in_a_common_shape(case) if padded else ({}, None)
+        targets = inputs.pop("targets", decode(case["inputs"]["targets"], case["dtype"]))
+        sweep = jax.vmap(lambda b: jaxent.solve(build(case, targets=b, **inputs), throw=False))(
+            np.stack([targets] * 2)
+        )
+    member = jax.tree.map(lambda leaf: np.asarray(leaf)[1], sweep)
+    check(dataclasses.replace(member, probs=member.probs[:count]), case["expect"], case)
+
+
+def in_a_common_shape(case):
+    """With impossible outcomes and features of zero added, so that the cases share a program."""
+    given = {name: decode(x, case["dtype"]) for name, x in case["inputs"].items() if name in PADS}
+    count, size = given["features"].shape
+    rows, columns = (0, max(256 - count, 0)), (0, (10 if count <= 256 else size) - size)
+    with np.errstate(divide="ignore"):
+        logits = given.get("log_prior", np.log(given.get("prior", np.ones(count, case["dtype"]))))
+    inputs = {
+        "features": np.pad(np.pad(given["features"], (rows, (0, 0)), "edge"), ((0, 0), columns)),
+        "log_prior": np.pad(logits, rows, constant_values=-np.inf),
+        "targets": np.pad(given["targets"], columns),
+        "sigma": np.pad(given.get("sigma", np.zeros(size, case["dtype"])), columns),
+    }
+    return inputs, count
 
 
 @hard_cases(lambda case: is_fit(case) and "as_table" in case["inputs"])
@@ -136,7 +160,7 @@ def test_new_targets_do_not_recompile(case, compilations):
     assert len(compilations) == case["expect"]["value"]
 
 
-@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
+@each("jacobian", {"forward": jax.jacfwd, "reverse": jax.jacrev}, ["reverse"])
 @hard_cases(lambda case: case["kind"] == "gradient" and case["inputs"]["of"] == "distribution")
 def test_gradient_of_a_fit(case, jacobian):
     targets = decode(case["inputs"]["targets"])

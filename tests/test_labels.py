@@ -7,6 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+from cases import each
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
@@ -225,12 +226,12 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("labelling", LABELLINGS)
+@each("labelling", LABELLINGS, ["integers"])
 @pytest.mark.parametrize("function", CALLS)
 @settings(max_examples=5)
 @given(order=st.permutations(range(N)))
 def test_permuting_one_input_gives_the_same_answer_or_a_refusal(function, labelling, order):
-    inputs = Inputs(LABELLINGS[labelling])
+    inputs = Inputs(labelling)
     for number, (name, axis, call) in enumerate(CALLS[function]):
         data = getattr(inputs, name)
         expected = jax.tree.leaves(call(inputs, data))

@@ -41,6 +41,7 @@ CALLS = [
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc to set the cap.")
+@pytest.mark.slow
 def test_refusals_state_the_limit_under_a_memory_cap():
     command = [sys.executable, "-c", SCRIPT.format(calls=CALLS)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)

@@ -165,6 +165,7 @@ def test_verify_tells_a_wrong_value_from_a_wrong_maximiser():
     assert "maximiser" in judge(lambda dual: dual * np.nan)
 
 
+@pytest.mark.slow
 def test_verify_finds_the_maximiser_of_a_dual_that_curves_where_the_model_does_not():
     X, y = load_iris(return_X_y=True)
     design, calls = np.c_[X, np.ones(len(X))], []

@@ -208,6 +208,7 @@ def test_hungarian_with_non_negative_weights(name, inputs, l2):
 
 
 @pytest.mark.parametrize("name, reference_class", [("ppattach", "N"), ("banking77", None)])
+@pytest.mark.slow
 def test_text_classifier(name, reference_class):
     X, y, X_test, y_test = getattr(corpora, name)(data_file(f"{name}.tsv.gz"))
     inputs, expected = REFERENCE[name]["inputs"], REFERENCE[name]["expected"]

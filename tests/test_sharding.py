@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import two_processes
+from cases import further
 from jax.sharding import AxisType, NamedSharding
 from scipy.special import softmax
 
@@ -71,7 +72,12 @@ def two_classes(rng):
 
 @pytest.mark.parametrize(
     ("case", "axis_type"),
-    [(outcomes, AUTO), (candidates, EXPLICIT), (classes, AUTO), (two_classes, EXPLICIT)],
+    [
+        (outcomes, AUTO),
+        (classes, AUTO),
+        further(candidates, EXPLICIT),
+        further(two_classes, EXPLICIT),
+    ],
 )
 def test_dense_rows_stay_on_their_devices(case, axis_type):
     data, build = case(np.random.default_rng(0))
@@ -85,6 +91,7 @@ def test_dense_rows_stay_on_their_devices(case, axis_type):
     assert_same(sharded, single)
 
 
+@pytest.mark.slow
 def test_sparse_rows_stay_on_their_devices():
     rng = np.random.default_rng(0)
     X = scipy.sparse.random_array((4000, 300), density=0.02, rng=rng).tolil()
@@ -101,7 +108,7 @@ def test_sparse_rows_that_do_not_divide_are_refused():
         jaxent.features.sparse(scipy.sparse.eye_array(6), sharding=by_rows())
 
 
-@pytest.mark.parametrize(("size", "axis_type"), [(3, EXPLICIT), (40, AUTO)])
+@pytest.mark.parametrize(("size", "axis_type"), [(3, EXPLICIT), further(40, AUTO)])
 def test_members_of_a_sweep_of_many_chunks_stay_on_their_devices(size, axis_type):
     rng = np.random.default_rng(0)
     features = rng.normal(size=(4000, size))
@@ -117,6 +124,7 @@ def test_members_of_a_sweep_of_many_chunks_stay_on_their_devices(size, axis_type
     np.testing.assert_allclose(moments[feasible], targets[feasible], atol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_sweep_over_penalties_leaves_sharded_rows_in_place():
     """Its Hessians are large enough that factoring them as a batch would deadlock jaxlib 0.10."""
     rng = np.random.default_rng(0)
@@ -135,7 +143,7 @@ def test_a_sweep_over_penalties_leaves_sharded_rows_in_place():
     np.testing.assert_allclose(solutions.weights[-1], single.weights, atol=1e-8)
 
 
-@pytest.mark.parametrize("in_context", [False, True])
+@pytest.mark.parametrize("in_context", [further(False), True])
 def test_eager_calls_on_explicit_axes_give_arrays_that_mix_with_the_input(in_context):
     rng, sharding = np.random.default_rng(0), by_rows(EXPLICIT)
     data = rng.normal(size=(40, 3, 2)), rng.integers(3, size=40)
@@ -155,6 +163,26 @@ def test_eager_calls_on_explicit_axes_give_arrays_that_mix_with_the_input(in_con
     np.testing.assert_allclose(errors, jaxent.standard_errors(expected.weights, single), rtol=1e-8)
 
 
+def test_standard_errors_of_a_sweep_on_sharded_rows_do_not_deadlock():
+    rng = np.random.default_rng(0)
+    data, weights = (
+        (rng.normal(size=(400, 2, 130)), np.arange(400) % 2),
+        rng.normal(0, 0.01, (4, 130)),
+    )
+
+    def errors(weights, *data):
+        return jaxent.standard_errors(weights, jaxent.conditional_problem(*data))
+
+    sweep = jax.jit(jax.vmap(errors, (0, None, None)))(weights, *jax.device_put(data, by_rows()))
+    np.testing.assert_allclose(sweep[-1], errors(weights[-1], *data), rtol=1e-8)
+
+
+def test_padded_probs_return_to_the_data_s_device():
+    device = jax.devices("cpu")[2]
+    problem = jaxent.moment_problem(np.arange(11.0), 4.5)
+    assert jaxent.solve(jax.device_put(problem, device)).probs.devices() == {device}
+
+
 def test_the_gradient_of_a_solve_stays_sharded():
     rng = np.random.default_rng(0)
     features, prior = rng.normal(size=(400, 3)), rng.random(400)
@@ -169,6 +197,7 @@ def test_the_gradient_of_a_solve_stays_sharded():
     )
 
 
+@pytest.mark.slow
 def test_two_processes_with_their_own_rows_reach_the_answer_of_one(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]

@@ -5,6 +5,7 @@ import itertools
 import jax
 import numpy as np
 import pytest
+from cases import further
 from scipy.optimize import linprog
 from scipy.special import softmax
 
@@ -47,8 +48,9 @@ def status_by_linear_program(features, prior, lower, upper):
     return Status.CONVERGED if -result.fun > 1e-9 else Status.BOUNDARY
 
 
-@pytest.mark.parametrize("x64", [True, False])
-@pytest.mark.parametrize("bounded", [False, True])
+@pytest.mark.parametrize(
+    ("bounded", "x64"), [(False, False), (True, True), further(False, True), further(True, False)]
+)
 def test_statuses_agree_with_a_linear_program(bounded, x64):
     rng = np.random.default_rng(int(bounded))
     problems = [random_problem(rng, bounded) for _ in range(500)]
@@ -156,7 +158,7 @@ def test_choices_that_leave_ties_on_a_face_are_a_boundary(dtype):
         assert solution.status == Status.BOUNDARY, seed
 
 
-@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("dtype", [np.float64, further(np.float32)])
 @pytest.mark.parametrize(("mean", "steps"), [(4.5, 1), (5.9, 3), (6.0, 8), (7.0, 1)])
 def test_rough_passes_cost_none_of_a_few_steps(dtype, mean, steps):
     def fit(mean, **options):

@@ -243,6 +243,7 @@ def test_the_relaxed_dual_is_the_penalised_likelihood(d, w, l1):
 
 
 @given(data(least_count=1), eighths(K, 0, 0.5))
+@pytest.mark.slow
 def test_verify_covers_the_regularised_theorem(d, l1):
     report = jaxent.verify(d.problem(l1=l1))
     assert report.ok, report

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 from jaxent import Logits
@@ -119,6 +120,7 @@ def test_renyi_divergence_at_every_order():
         assert_derivatives(got(x, order), want(limit(x), order))
 
 
+@pytest.mark.slow
 def test_tsallis_entropy_at_zeros_and_along_its_order():
     p = np.array([0.0, 1, 3])
     derive = derivatives(lambda x: info.tsallis_entropy(x[:3], x[3]))

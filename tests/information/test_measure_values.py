@@ -8,6 +8,7 @@ import pytest
 import scipy.sparse
 import scipy.stats
 import textbook
+from cases import further
 from numpy.testing import assert_allclose
 from scipy.spatial.distance import jensenshannon
 from scipy.special import rel_entr, softmax
@@ -48,9 +49,10 @@ def assert_precise(got, want, dtype):
 
 @pytest.mark.parametrize(
     "name, dtype, logits",
-    [(name, np.float32, False) for name in SHAPES]
-    + [(name, np.float64, True) for name in ("renyi_divergence", "kl_divergence", "entropy")]
-    + [("conditional_mutual_information", np.float32, True)],
+    [(name, np.float32, False) for name in list(SHAPES)[::3]]
+    + [further(name, np.float32, False) for i, name in enumerate(SHAPES) if i % 3]
+    + [further(name, np.float64, True) for name in ("renyi_divergence", "kl_divergence", "entropy")]
+    + [further("conditional_mutual_information", np.float32, True)],
 )
 def test_large_batches_are_precise_at_the_edges(name, dtype, logits):
     pairs = textbook.straining_pairs(dtype, logits)
