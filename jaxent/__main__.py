@@ -65,27 +65,31 @@ def berkeley() -> str:
     )
 
 
+FACES, MEANS = np.arange(1.0, 7.0), np.linspace(1.05, 5.95, 10_000)
+
+
+@jax.jit
+@jax.vmap
+def loaded_dice(mean: jax.Array) -> jaxent.Solution:
+    return jaxent.solve(jaxent.moment_problem(FACES, mean))
+
+
 def sweep() -> str:
-    faces, means = np.arange(1.0, 7.0), np.linspace(1.05, 5.95, 10_000)
-    solve_all = jax.jit(jax.vmap(lambda mean: jaxent.solve(jaxent.moment_problem(faces, mean))))
-    seconds = []
-    for _ in range(2):
-        start = time.perf_counter()
-        solutions = jax.device_get(solve_all(means))
-        seconds.append(time.perf_counter() - start)
+    start = time.perf_counter()
+    solutions = jax.device_get(loaded_dice(MEANS))
+    seconds = time.perf_counter() - start
     return (
-        f"A sweep with jit(vmap(solve)): {len(means):,} dice, each with its own mean\n"
-        f"  {solutions.ok.sum():,} solved in {seconds[1] * 1e3:.1f} ms, "
-        f"after {seconds[0]:.1f} s to compile.\n"
-        f"  The largest miss of a mean is {np.abs(solutions.probs @ faces - means).max():.0e}."
+        f"A sweep with jit(vmap(solve)): {len(MEANS):,} dice, each with its own mean\n"
+        f"  {solutions.ok.sum():,} solved in {seconds * 1e3:.1f} ms, once compiled.\n"
+        f"  The largest miss of a mean is {np.abs(solutions.probs @ FACES - MEANS).max():.0e}."
     )
 
 
 def main() -> None:
     jax.config.update("jax_enable_x64", True)
-    with (
-        ThreadPoolExecutor() as pool
-    ):  # nearly all of the time goes to compiling, which runs in parallel
+    # Nearly all of the time goes to compiling, which runs in parallel.
+    with ThreadPoolExecutor() as pool:
+        pool.submit(lambda: jax.block_until_ready(loaded_dice(MEANS)))
         for text in pool.map(lambda part: part(), (five_values, coin, wolf_dice, berkeley)):
             print(text, end="\n\n", flush=True)
     print(sweep())

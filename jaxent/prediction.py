@@ -1,6 +1,6 @@
 """A fitted model, applied to new data."""
 
-import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent import duality
-from jaxent._arrays import Array, Logits, dot, is_traced
-from jaxent._compiled import compiled, is_compiling
+from jaxent._arrays import Array, Logits, dot
+from jaxent._compiled import compiled
 from jaxent._float64 import joined, widen, widened
 from jaxent.constructors.assembly import Data, rounding_of
 from jaxent.constructors.conditional import of_candidates
 from jaxent.constructors.outcomes import Outcomes
 from jaxent.constructors.priors import logarithm, read_prior
 from jaxent.constructors.targets import Goals
-from jaxent.features.base import FeatureMap, Offsets
+from jaxent.features.base import FeatureMap
 from jaxent.features.coding import coded
 from jaxent.fitting.solution import Solution
 from jaxent.inputs.arrays import numbers
@@ -24,6 +24,8 @@ from jaxent.inputs.checks import reworded
 from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
 from jaxent.table_problem import TableProblem, require_table
+
+Parts = tuple[Array, Array]  # an array as it was narrowed, and what it lost
 
 _NO_PRIOR = (
     "The model was fitted with a prior that does not extend to the new {}. Pass theirs as prior=, "
@@ -83,16 +85,23 @@ def predict(
         return _on_fitted_scale(weights, lost, problem, features, prior)
 
 
-@compiled
-def _probs(weights: Array, lost: Array | None, problem: TableProblem) -> jax.Array:
-    """In float64, since large weights may cancel."""
-    if problem.dtype == np.float64:
-        return duality.probs(weights, problem)
+def _in_float64(formula: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Compile a formula of weights and a problem so that large weights can cancel in it."""
 
-    def wide(weights: Array, lost: Array | None, problem: TableProblem) -> jax.Array:
-        return duality.probs(joined(weights, lost), widen(problem)).astype(np.float32)
+    def narrow(weights: Array, lost: Array | None, *rest: Any) -> jax.Array:
+        return formula(weights, *rest)
 
-    return widened(wide, lambda w, _, problem: duality.probs(w, problem))(weights, lost, problem)
+    def wide(weights: Array, lost: Array | None, *rest: Any) -> jax.Array:
+        return formula(joined(weights, lost), *widen(rest)).astype(np.float32)
+
+    def either(weights: Array, lost: Array | None, problem: TableProblem, *rest: Any) -> jax.Array:
+        chosen = narrow if problem.dtype == np.float64 else widened(wide, narrow)
+        return chosen(weights, lost, problem, *rest)
+
+    return compiled(either)
+
+
+_probs = _in_float64(duality.probs)
 
 
 def _prior_of_candidates(problem: TableProblem, features: FeatureMap) -> Logits | None:
@@ -118,34 +127,27 @@ def _on_fitted_scale(
         return values if values.ndim == 0 else outcomes.prior(data)
 
     prior = read_prior(prior, read)
-    # New points need not lie near each other, so an offset of their own may not save their digits.
-    wide = problem.dtype == np.float32 and not is_traced(weights, problem, features, prior)
-    wide = wide and not is_compiling()
-    dtype = np.dtype(np.float64) if wide else problem.dtype
-    with jax.enable_x64(True) if wide else contextlib.nullcontext():
-        log_prior = 0.0 if prior is None else logarithm(prior, dtype).astype(dtype)
-        features, offsets = features.prepared(dtype, None, True)
-        shift = tuple(offset.astype(dtype) for offset in offsets), rounding_of(offsets, dtype)
-        return _mass(weights, lost, problem, features, *shift, log_prior)
+    log_prior = np.zeros(()) if prior is None else logarithm(prior, problem.dtype)
+    features, offsets = features.prepared(problem.dtype, None, True)
+    parts = [
+        (x.astype(problem.dtype), *rounding_of((x,), problem.dtype)) for x in (log_prior, *offsets)
+    ]
+    return _mass(weights, lost, problem, features, parts[0], parts[1:])
 
 
-@compiled
+@_in_float64
 def _mass(
     weights: Array,
-    lost: Array | None,
     fitted: TableProblem,
     features: FeatureMap,
-    offsets: Offsets,
-    rounding: Offsets,
-    log_prior: Array,
+    log_prior: Parts,
+    offsets: list[Parts],
 ) -> jax.Array:
-    dtype = fitted.dtype
-    if offsets[0].dtype != dtype:
-        weights, fitted = joined(weights, lost), widen(fitted)
     old_prior = jnp.zeros((), fitted.dtype) if fitted.log_prior is None else fitted.log_prior[0]
     level = jax.lax.stop_gradient(old_prior.max())
     log_total = jax.nn.logsumexp(fitted.features.scores(weights) + (old_prior - level))
-    shift = jnp.hstack(offsets) - jnp.hstack(fitted.offsets)
-    shift += jnp.hstack(rounding) - jnp.hstack(fitted.layout.offset_rounding or ())
+    rounded, rest = map(jnp.hstack, zip(*offsets, strict=True))
+    shift = rounded - jnp.hstack(fitted.offsets)
+    shift += rest - jnp.hstack(fitted.layout.offset_rounding or ())
     scores = features.scores(weights) + dot(shift[0], weights)
-    return jnp.exp(scores + (log_prior - level) - log_total).astype(dtype)
+    return jnp.exp(scores + (log_prior[0] - level + log_prior[1]) - log_total)

@@ -173,9 +173,8 @@ class TableProblem(Problem):
 
     @property
     def effective_samples(self) -> Array:
-        assert self.observed is not None
-        each = jnp.maximum(self.observed.sum(1), 1) if self.observed.ndim == 2 else 1
-        return 1 / jnp.sum(self.shares**2 / each)
+        """A row counts once, whatever its counts, since those may be overdispersed."""
+        return 1 / jnp.sum((self.shares if self.shape[0] > 1 else self.joint) ** 2)
 
     @property
     def data_eps(self) -> Array:
@@ -197,7 +196,7 @@ class TableProblem(Problem):
         features, log_prior = self.features, self.log_prior
         constant: Array = 0.0
         if self._anchor is not None:
-            features = dataclasses.replace(features, anchor=None)  # type: ignore[type-var]
+            features = dataclasses.replace(features, anchor_parts=None)  # type: ignore[type-var]
         if log_prior is not None:
             level = jax.lax.stop_gradient(jnp.max(log_prior, axis=1, keepdims=True))
             log_prior, constant = log_prior - level, jnp.sum(self.shares * level[:, 0])

@@ -1,5 +1,6 @@
 """One contract for every feature map and every solver."""
 
+import dataclasses
 import itertools
 
 import jax
@@ -294,3 +295,31 @@ def test_a_fit_predicts_new_contexts_and_ignores_unseen_levels():
     scores = np.array([[0, 0, 1, 0, 1, 1], [0, 0, 0, 1, 0, 1]]) @ weights
     probs = jaxent.probs(weights, jaxent.classification_problem(new, n_classes=2))
     np.testing.assert_allclose(probs, softmax(scores, axis=1), rtol=1e-12)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class OwnMap(features.FeatureMap):
+    """All that the manual asks of a user's map."""
+
+    values: np.ndarray
+    rows, names, size = (200, 3), None, 3
+
+    def scores(self, weights):
+        return self.values @ weights
+
+    def entrywise(self, function):
+        return OwnMap(function(self.values))
+
+
+@each("hessian", {name: name for name in ("auto", "cg", "autodiff")}, ["autodiff"])
+def test_a_user_s_map_with_a_trait_of_the_chooser(hessian, either_x64):
+    rng = np.random.default_rng(0)
+    for _ in range(10):
+        table, chosen = rng.normal(size=(200, 3, 3)).astype(np.float32), rng.integers(3, size=200)
+        table[..., 2] = rng.normal(size=(200, 1))
+        own = OwnMap(jax.numpy.asarray(table.reshape(-1, 3), float))
+        solution = jaxent.solve(jaxent.conditional_problem(own, chosen), Newton(hessian))
+        assert solution.status == Status.CONVERGED
+        expected = jaxent.solve(jaxent.conditional_problem(table, chosen)).probs
+        np.testing.assert_allclose(solution.probs, expected, atol=1e-6)

@@ -1,5 +1,7 @@
 """Families that are given by a log-partition function, against closed forms and statsmodels."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,9 @@ import pandas as pd
 import pytest
 from jax.scipy.special import gammaln, logsumexp
 from scipy import special
+from scipy.stats import zscore
 from statsmodels.discrete.conditional_models import ConditionalLogit
+from statsmodels.discrete.discrete_model import Logit
 
 import jaxent
 from jaxent import Status, family_problem, solve
@@ -39,23 +43,24 @@ def polynomial(w, c):
     return c[0] * w**4 + c[1] * w**2 + c[2] * jax.lax.stop_gradient(w**2)
 
 
+def in_float32(function):
+    """As a function that casts its input is, or one that JAX cannot compile in float64."""
+    return lambda *given: function(*(jnp.asarray(x, np.float32) for x in given))
+
+
 def failures(report):
     return {name for name, link in report.links.items() if not link.ok}
 
 
-def test_a_gamma_is_right_or_says_that_float32_cannot_hold_it(either_x64):
+def test_a_gamma_of_any_shape_and_rate(either_x64):
     wide = jax.config.jax_enable_x64
     for shape in (0.05, 1.5, 30, 1e4):
         for rate in (1e-3, 1e3):
             problem = family_problem(gamma, gamma_means(shape, rate))
-            if shape == 1e4 and not wide:
-                with pytest.raises(jaxent.SolveError, match="jax_enable_x64"):
-                    solve(problem, init=START)
-                continue
             solution = solve(problem, init=START)
             assert solution.probs is None
             found = np.asarray(solution.weights) * [1, -1] + [1, 0]
-            np.testing.assert_allclose(found, [shape, rate], rtol=1e-8 if wide else 1e-4)
+            np.testing.assert_allclose(found, [shape, rate], rtol=1e-8 if wide else 1e-5)
 
 
 def test_a_start_outside_the_domain_asks_for_init():
@@ -80,14 +85,16 @@ def test_gammaln_of_a_negative_constant_is_left_alone():
     np.testing.assert_allclose(jaxent.log_partition(0.0, problem), 2 * np.pi**0.5)
 
 
-def test_float32_allows_for_terms_that_cancel_in_the_gradient():
+def test_terms_may_cancel_in_the_gradient_with_x64_off():
     with jax.enable_x64(False):
         for shapes in np.array([[150, 5], [237, 7], [173, 2.1], [1.35, 97], [0.05, 0.05]]):
             means = special.digamma(shapes) - special.digamma(shapes.sum())
             solution = solve(family_problem(dirichlet, means))
-            assert solution.status == Status.CONVERGED
+            np.testing.assert_allclose(solution.weights + 1, shapes, rtol=1e-5)
+            rounded = solve(family_problem(in_float32(dirichlet), means), throw=False)
+            assert rounded.ok or (rounded.status == Status.STALLED and shapes.max() > 50)
             # A unit in the last place of ψ(237) moves these shapes by 2e-4.
-            np.testing.assert_allclose(solution.weights + 1, shapes, rtol=1e-3)
+            np.testing.assert_allclose(rounded.weights + 1, shapes, rtol=1e-3)
 
 
 def test_a_matrix_of_targets_gives_a_matrix_of_weights():
@@ -131,6 +138,7 @@ def test_several_choices_in_a_set_agree_with_statsmodels(choices):
 
 
 def test_totals_that_float32_cannot_resolve_are_refused():
+    @in_float32
     def binomials(w, offset):
         return (1e4 * jax.nn.softplus(w) + offset * w).sum()
 
@@ -139,6 +147,60 @@ def test_totals_that_float32_cannot_resolve_are_refused():
         np.testing.assert_allclose(near.weights, np.log(1.5), rtol=1e-5)
         far = solve(family_problem(binomials, 6e3 + 1e8, args=1e8), throw=False)
         assert far.status == Status.STALLED
+
+
+def logistic(w, X):
+    return jax.nn.softplus(X @ w).mean()
+
+
+def trend_in_the_year(first):
+    rng = np.random.default_rng(0)
+    year = rng.integers(first, 2021, 2000)
+    X, y = np.c_[year, np.ones(2000)], rng.random(2000) < special.expit(zscore(year))
+    return X, y @ X / 2000, Logit(y, X).fit(disp=0)
+
+
+def test_a_function_of_float64_data_runs_in_float64_with_x64_off():
+    @jax.jit
+    def slopes(problem):
+        def weights(shift):
+            moved = problem.constraints.shifted(shift)
+            return solve(dataclasses.replace(problem, constraints=moved)).weights
+
+        return jax.jacfwd(weights)(np.zeros(2))
+
+    for first in (1990, 2018):
+        X, means, reference = trend_in_the_year(first)
+        with jax.enable_x64(False):
+            problem = family_problem(lambda w, X=X: logistic(w, X), means)
+            weights = solve(problem).weights
+            errors = jaxent.standard_errors(weights, problem, n_observations=2000)
+            np.testing.assert_allclose(slopes(problem) / 2000, reference.cov_params(), rtol=1e-3)
+            assert jaxent.verify(problem).ok
+        np.testing.assert_allclose(weights, reference.params, rtol=1e-6)
+        np.testing.assert_allclose(errors, reference.bse, rtol=1e-4)
+
+
+def test_a_function_that_stays_in_float32_is_right_or_stalls():
+    statuses = []
+    for first in (1000, 1800, 1950, 1990, 2010, 2019):
+        X, means, reference = trend_in_the_year(first)
+        with jax.enable_x64(False):
+            solution = solve(family_problem(in_float32(logistic), means, args=X), throw=False)
+        statuses.append(int(solution.status))
+        if solution.ok:
+            fitted = special.expit(X @ np.asarray(solution.weights, float))
+            np.testing.assert_allclose(fitted, reference.predict(), atol=1e-4)
+    assert (statuses[0], statuses[-1]) == (Status.CONVERGED, Status.STALLED)
+
+
+def test_a_function_that_draws_keeps_its_draws():
+    def sampled(w):
+        return logsumexp(w * jax.random.normal(jax.random.key(0), 50))
+
+    with jax.enable_x64(False):
+        weight = solve(family_problem(sampled, 0.5)).weights
+        np.testing.assert_allclose(jax.grad(sampled)(weight), 0.5, rtol=1e-4)
 
 
 def test_transformations_reach_arguments_and_closures():

@@ -215,3 +215,8 @@ def test_the_estimator_blames_neither_a_finite_c_nor_a_class_that_keeps_its_prob
 def test_the_estimator_names_a_bad_class_weight(weight):
     with pytest.raises(ValueError, match=r"class_weight\['b'\]"):
         MaxEntClassifier(class_weight={"b": weight}).fit(X, Y)
+
+
+def test_verify_says_that_it_cannot_be_traced():
+    with pytest.raises(ValueError, match="outside jit"):
+        jax.jit(jaxent.verify)(moment(DIE, counts=COUNTS))

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxent._arrays import Array, float_dtype, is_traced, namespace
+from jaxent._float64 import remainder
 from jaxent.constructors import priors
 from jaxent.constructors.targets import Goals, build_constraints
 from jaxent.features.base import FeatureMap, Offsets
@@ -83,8 +84,7 @@ def assemble(
 def rounding_of(offsets: Offsets, dtype: np.dtype) -> Offsets:
     """What the offsets lose in `dtype`."""
     return tuple(
-        np.zeros(x.shape, dtype) if x.dtype == dtype else (x - x.astype(dtype)).astype(dtype)
-        for x in offsets
+        np.zeros(x.shape, dtype) if (lost := remainder(x, dtype)) is None else lost for x in offsets
     )
 
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxent._arrays import Array, is_traced, namespace
+from jaxent._float64 import remainder
 from jaxent.constructors.assembly import Data, assemble, precision
 from jaxent.constructors.candidates import Candidates
 from jaxent.constructors.targets import Goals, arranged_targets
@@ -89,11 +90,16 @@ def classification_problem(
         features,
         inputs=prepared,
         unit=np.ones((), dtype) if intercept else None,
-        anchor=mean_offset(shifts, np.ones(1)).astype(dtype) if anchor else None,
+        anchor_parts=_parts(mean_offset(shifts, np.ones(1)), dtype) if anchor else None,
     )
     offsets = (np.zeros((1, features.size), dtype),)
     with reworded("^observed", "y"):
         return assemble(features, offsets, dtype, data, Goals(targets, l1, l2))
+
+
+def _parts(anchor: Array, dtype: np.dtype) -> Array:
+    rounded, lost = anchor.astype(dtype), remainder(anchor, dtype)
+    return rounded[None] if lost is None else np.stack([rounded, lost])
 
 
 def _classes(y: Any, n_classes: int | None) -> tuple[Array | None, Sequence]:

@@ -14,7 +14,8 @@ from jaxent.features.per_feature import FeatureOrder, is_labelled
 from jaxent.inputs.arrays import numbers
 from jaxent.inputs.labels import Labels, cells_of, columns_of, index_of
 from jaxent.inputs.matching import same_rows
-from jaxent.models.family import Closure, Family
+from jaxent.models.closure import Closure
+from jaxent.models.family import Family
 from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
 
@@ -62,7 +63,7 @@ class FamilyProblem(Problem):
 
     @property
     def data_eps(self) -> float:
-        return max(self.family.eps, super().data_eps)
+        return self.family.function.data_eps
 
     def arranged(self, data: Any, name: str) -> Any:
         return FeatureOrder(self.statistics).arrange(data, name)
@@ -117,10 +118,14 @@ def family_problem(
     goals = arranged_goals(FeatureOrder(statistics), targets, l1, l2)
     dtype = float_dtype(*(x for x in jax.tree.leaves(goals.targets) if hasattr(x, "dtype")))
     args, like = _as_arrays(args, labels), jax.ShapeDtypeStruct(shape, dtype)
-    family = Family(
-        Closure.of(log_partition, args, like, "log_partition").with_rules(like),
-        None if support is None else Closure.of(support, args, like, "support"),
-    )
+    function = Closure.of(log_partition, args, like, "log_partition").with_rules(like)
+    highest = support and Closure.of(support, args, like, "support")
+    family = Family(function, highest)
+    if dtype == np.float32:
+        function = function.with_float64(log_partition, args, shape)
+        highest = support and highest and highest.with_float64(support, args, shape)
+        # A margin in float32 could refute targets that float64 finds on a face.
+        family = family if highest and not highest.wide else Family(function, highest)
     return FamilyProblem(family, statistics, build_constraints(goals, statistics, 0, dtype), dtype)
 
 

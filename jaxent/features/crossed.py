@@ -30,7 +30,12 @@ class Crossed(FeatureMap):
     n_classes: int = static()
     reference: int | None = static(default=None)
     classes: tuple | None = static(default=None)
-    anchor: Array | None = None
+    anchor_parts: Array | None = None  # in float32, the second row is what the first has lost
+
+    @property
+    def anchor(self) -> Array | None:
+        parts = self.anchor_parts
+        return None if parts is None else parts[0] if len(parts) == 1 else parts[0] + parts[1]
 
     @property
     def rows(self) -> tuple[int, ...]:  # type: ignore[override]

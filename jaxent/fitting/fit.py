@@ -60,6 +60,13 @@ class Task(NamedTuple):
         return self.problem.work
 
 
+class _Round(NamedTuple):
+    """Of a sweep: whether its members share their data, and whether this round is its first."""
+
+    shared: bool
+    opening: Array
+
+
 @functools.partial(compiled, size=4, static_argnums=0)
 def fit(options: Options, task: Task) -> Solution:
     """The whole solve as one program, which `vmap` and `grad` can transform."""
@@ -118,18 +125,16 @@ def _run(
     state: Packed,
     stages: tuple[Array, ...] = (DRAFT, ROUGH, EXACT),
     length: Array | None = None,
-    shared: bool | None = None,
-    opening: Array = False,
+    sweep: _Round | None = None,
 ) -> Packed:
     """Search, in the solver's units, by those of the stages that the model has.
 
-    Args:
-        length: As in `burst`.
-        shared: In a sweep, whether the members share their data.
-        opening: As in `Watch`.
+    `length` is as in `burst`.
     """
     method, pause = options.method, None
-    problem = method.prepared(ScaledProblem.of(task.problem, precision), bool(shared))
+    problem = method.prepared(
+        ScaledProblem.of(task.problem, precision), bool(sweep and sweep.shared)
+    )
     if length is not None:
         steps = _BURST / (method.work(problem) + _OVERHEAD)
         pause = state.unpacked().steps + jnp.ceil(length * steps)
@@ -142,8 +147,8 @@ def _run(
         method.max_steps if task.max_steps is None else task.max_steps,
         pause,
         report if options.progress else None,
-        None if shared is None else MEMBERS,
-        opening,
+        MEMBERS if sweep else None,
+        sweep.opening if sweep else False,
         task.init is None,
         problem.model.drafts_by_sample,
     )
@@ -173,12 +178,15 @@ def _sweep(
         stage = jnp.where(number < 2, float(ROUGH), EXACT) if model.has_rough_pass else EXACT
 
         def run(task: Task, state: Packed) -> Packed:
-            return _run(options, precision, task, state, (stage,), None, shared, number == 0)
+            return _run(
+                options, precision, task, state, (stage,), None, _Round(shared, number == 0)
+            )
 
         return number + 1, in_chunks(run, stage, task, flags, state, groups, chunk)
 
-    rounds = 2 + model.has_rough_pass
-    _, state = jax.lax.while_loop(lambda carry: carry[0] < rounds, one_round, (0, state))
+    if size:
+        rounds = 2 + model.has_rough_pass
+        _, state = jax.lax.while_loop(lambda carry: carry[0] < rounds, one_round, (0, state))
     return jax.vmap(lambda task, state: _finish(task, precision, state), (*axes, 0))(task, state)
 
 

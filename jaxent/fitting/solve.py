@@ -160,6 +160,8 @@ def _explain(solution: Solution, problem: Problem, solver: Any, init: Any) -> st
         remedies.append(
             "use float64 data with jax_enable_x64 on, since float32 may not resolve this problem"
         )
+    elif problem.model.eps > np.finfo(float).eps:
+        remedies.append("keep log_partition in float64 throughout")
     if not problem.model.is_convex:
         remedies.append("check that the targets can be reached, which support= would prove")
     remedies += ["use features that are less collinear", "add a small l2", "loosen tol"]

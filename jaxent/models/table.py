@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -333,7 +333,7 @@ class Table(Model):
         return features.is_dense and len(features.rows) == 1 and self.work * features.size <= 2**24
 
     def by_autodiff(self) -> Model:
-        return ByAutodiff(self)
+        return _TableByAutodiff(self)
 
     def rescaled(self) -> tuple[Self, Array]:
         features, scale = self.features.rescaled(self.shares.dtype)
@@ -372,6 +372,18 @@ class Table(Model):
     def footprint(self) -> int:
         # Each chunk reads the whole table of pairs, so it pays to take more members.
         return self.work if self.pairs is None else min(self.shape[1] // 2, 2**11)
+
+
+@pytree
+class _TableByAutodiff(ByAutodiff):
+    def expand(self, weights: Array, matrix: bool, effort: Effort = FULL_EFFORT) -> Expansion:
+        """Autodiff cannot know the size of what cancels, as for a feature of the context alone."""
+        at, table = super().expand(weights, matrix), cast(Table, self.model)
+        mass = table.shares[:, None] * table.softmax(weights)[0]
+        squares = table.features.moments_of_squares(mass.ravel())
+        return dataclasses.replace(
+            at, magnitude=at.magnitude + jnp.sqrt(squares), ridge=at.ridge + 4 * self.eps * squares
+        )
 
 
 def _balanced(change: Array, probs: Array) -> jax.Array:

@@ -135,6 +135,11 @@ def take_aim(
         real = buried & (probe.curvature > _CLEARLY * rounded)
         left = jnp.where(real, slope / jnp.sqrt(probe.curvature), 0)
         blur = jnp.where(asked.undamped, jnp.maximum(_MASKING * blur, left), blur)
+    if (eps := problem.model.eps) > EPS:
+        # In float32 arithmetic, the noise in the gap is a large error along a weak direction.
+        flat = _CLEARLY * eps**2 * (vector**2 @ (at.variance + at.mean**2)) + 8 * eps * mean**2
+        real = (probe.curvature > flat) & (trial.face == NO_FACE)
+        blur = jnp.fmax(blur, jnp.where(real, (slope + noise / 4) / jnp.sqrt(probe.curvature), 0))
     if problem.samples is not None and asked.rough is not True:
         # One within float32's rounding is real too, if a score test says that it is no noise.
         tested = jnp.where(buried & trial.met & jnp.logical_not(asked.rough), gap, 0)

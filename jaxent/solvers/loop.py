@@ -55,6 +55,8 @@ class Search(NamedTuple):
 
     Attributes:
         weights: The best so far. `mean`, `variance`, `dual` and `residual` are theirs.
+        status: A stage while it is negative, and then a `Status`. Like all the scalars it is a
+            float, so that they can be packed together.
         dual: `-inf` until the weights have been evaluated, which is not counted as a step.
         notes: The method's own scalars.
         memory: The method's own arrays.
@@ -75,7 +77,7 @@ class Search(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """What a step has shown."""
+    """What a step has shown. After a rough pass, `stuck` asks for exact ones."""
 
     solved: Array
     refuted: Array
@@ -162,7 +164,10 @@ def judged_by_residual(
 
 
 def iterate(step: Step, first_notes: Any, state: Packed[Search], watch: Watch) -> Packed[Search]:
-    """Step until there is a verdict, a pause, or need of a pass that is not among the stages."""
+    """Step until there is a verdict, a pause, or need of a pass that is not among the stages.
+
+    What the stages decide stays a Python bool, so that a pass which cannot occur is not compiled.
+    """
     first, last = watch.stages[0], watch.stages[-1]
     drafts = len(watch.stages) > 1 and first == DRAFT
     if drafts:
@@ -205,7 +210,7 @@ def _handed_on(search: Search, effort: Effort, first_notes: Any, sampled: bool) 
     ends = (effort.draft & (search.status >= 0)) | (effort.rough & failed)
     afresh = {
         "status": jnp.where(effort.draft, float(ROUGH), float(EXACT)),
-        "steps": jnp.where(effort.draft & sampled, -1, search.steps - failed),
+        "steps": jnp.where(effort.draft & sampled, -1, search.steps - failed.astype(float)),
         "dual": -np.inf,
         "notes": first_notes,
     }

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from jaxent import duality
-from jaxent._arrays import Array
-from jaxent._compiled import compiled
+from jaxent._arrays import Array, is_traced
+from jaxent._compiled import compiled, is_compiling
 from jaxent.fitting.solution import Solution
 from jaxent.fitting.solve import solve
 from jaxent.placement import on_automatic_axes
@@ -70,6 +70,8 @@ def verify(
     >>> jaxent.verify(coin, dual=lambda w, p: 0.8 * w[0] + jaxent.log_partition(w, p)).ok
     False
     """
+    if is_traced(problem) or is_compiling():
+        raise ValueError("verify reads its results in Python. Call it outside jit, vmap and grad.")
     rng, listed = np.random.default_rng(seed), isinstance(problem, TableProblem)
     if not listed:
         init = (
