@@ -7,7 +7,7 @@ from jaxent._arrays import Array
 from jaxent.solvers import linear
 from jaxent.solvers.aim import Aim
 from jaxent.solvers.loop import default_tol
-from jaxent.solvers.scaled import MOST_BLUR, Optimality, ScaledProblem
+from jaxent.solvers.scaled import MOST_BLUR, TINY, Optimality, ScaledProblem
 from jaxent.solvers.trial import MOST_LEFT, NO_FACE, ON_FACE, Direction, Trial
 
 _SWAY = 1e-3  # over √N, the residual that leaves each of N contexts' probabilities within 1e-4
@@ -60,8 +60,9 @@ class Tolerance:
         """The relative error to leave in an inexact solve: less as the optimum nears."""
         if self.matrix:
             return 0
-        excess = (jnp.abs(now.gap) / allowed).max()
-        enough = jnp.where(self.bounded, _AIM / excess, 0)
+        # Below its noise, a gap holds only what redundant features can never take up.
+        wanted = jnp.where(self.bounded, _AIM * allowed, now.noise + TINY)
+        enough = 1 / (jnp.abs(now.gap) / wanted).max()
         useful = jnp.minimum(jnp.sqrt(now.residual), _BEND * now.residual)
         return jnp.fmax(useful, enough).clip(linear.FINEST, _COARSEST)
 
