@@ -120,6 +120,10 @@ class Problem:
         """`Solution.probs`, from the conditioned model and its weights."""
         return None
 
+    def keeps_its_digits(self, weights: Array) -> Array:
+        """Whether the model, as it stands, is the widened one at these weights. It needs x64."""
+        return True
+
     def harmless(self, solved: Array) -> Self:
         """Unless `solved`, a stand-in: a failed member's NaN would reach a sweep's gradient."""
         return jax.tree.map(lambda leaf: or_one(solved, leaf), self)

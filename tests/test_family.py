@@ -194,6 +194,35 @@ def test_a_function_that_stays_in_float32_is_right_or_stalls():
     assert (statuses[0], statuses[-1]) == (Status.CONVERGED, Status.STALLED)
 
 
+@pytest.mark.filterwarnings("error::jaxent.BoundaryWarning")
+def test_timestamps_keep_their_digits_however_they_reach_the_function():
+    times, mean = 1.7e9 + 10.0 * np.arange(6), 35.0
+    nanoseconds = np.arange(6) * 10**10
+
+    def weight(scale):
+        def centred(w, times):
+            return logsumexp(scale * w * (times - 1.7e9))
+
+        return solve(family_problem(centred, mean, args=times)).weights
+
+    with jax.enable_x64(False):
+        closed = [family_problem(lambda w: logsumexp(w * times), 1.7e9 + mean) for _ in range(2)]
+        integers = family_problem(lambda w, t: logsumexp(w * (t / 1e9)), mean, args=nanoseconds)
+        value, slope = jax.jvp(weight, (1.0,), (1.0,))
+        found = [*(solve(x).weights for x in closed), jax.jit(solve)(integers).weights, value]
+    np.testing.assert_allclose(found, 0.0371049, rtol=1e-5)
+    assert np.isnan(slope)  # in float32 all these times are equal
+
+
+def test_float32_data_inside_a_jitted_function_is_known_to_be_rounded():
+    Z = np.random.default_rng(0).normal(size=(50, 2))
+    with jax.enable_x64(False):
+        F = jnp.asarray(np.c_[Z, Z.sum(1)])
+        probs = special.softmax(Z[:, 0])
+        weights = solve(family_problem(jax.jit(lambda w: logsumexp(F @ w)), probs @ F)).weights
+        np.testing.assert_allclose(jax.nn.softmax(F @ weights), probs, atol=1e-6)
+
+
 def test_a_function_that_draws_keeps_its_draws():
     def sampled(w):
         return logsumexp(w * jax.random.normal(jax.random.key(0), 50))

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxent._arrays import float_dtype, pytree, static
+from jaxent._arrays import Array, float_dtype, pytree, static
+from jaxent._float64 import widen
 from jaxent.constraints import Constraints
 from jaxent.constructors.targets import arranged_goals, build_constraints, shape_of_targets
 from jaxent.features.base import FeatureMap, as_names, default_names
@@ -18,6 +20,8 @@ from jaxent.models.closure import Closure
 from jaxent.models.family import Family
 from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
+
+_MOST_APART = 3e-3  # of a spread or a variance, which leaves derivatives within about 1%
 
 
 @pytree
@@ -64,6 +68,16 @@ class FamilyProblem(Problem):
     @property
     def data_eps(self) -> float:
         return self.family.function.data_eps
+
+    def keeps_its_digits(self, weights: Array) -> Array:
+        """A function may subtract an offset from data that float32 has already spoilt."""
+        if self.family.function.wide is None:
+            return True
+        narrow, wide = (x.expand(weights, False) for x in (self.family, widen(self.family)))
+        spread = jnp.sqrt(jnp.abs(wide.variance))
+        means = jnp.abs(narrow.mean - wide.mean) <= _MOST_APART * spread
+        variances = jnp.abs(narrow.variance - wide.variance) <= _MOST_APART * spread**2
+        return ((means & variances) | (spread == 0)).all()
 
     def arranged(self, data: Any, name: str) -> Any:
         return FeatureOrder(self.statistics).arrange(data, name)

@@ -154,5 +154,6 @@ def _solve(
     # What follows the solve is at the problem's precision, where large terms must not cancel.
     blur = 2 * eps * jnp.sqrt(dot(movement * variance, movement))
     right &= (status != Status.CONVERGED) | (blur**2 <= _MOST_ERROR**2 * dot(movement, rhs))
+    right &= (status != Status.CONVERGED) | given.keeps_its_digits(joined(*exact))
     movement = jnp.where(right, movement * problem.scale, jnp.nan)
     return jnp.where(status <= Status.BOUNDARY, movement, 0).astype(force.dtype)

@@ -84,6 +84,8 @@ class Closure:
         dtypes = {like.dtype}
         jaxpr = _within_domain(traced.jaxpr, {traced.jaxpr.invars[-1]}, dtypes)
         eps = max(float(jnp.finfo(x).eps) for x in dtypes if jnp.issubdtype(x, jnp.floating))
+        # While a program holds a NumPy constant, JAX gives every trace that same narrowed copy.
+        jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
         calls = tuple(x.params["callback"] for x, _ in _equations(jaxpr) if "callback" in x.params)
         title = getattr(function, "__name__", "a function")
         program = _Program(title, _digest(jaxpr), calls, eps, jaxpr)
@@ -94,16 +96,16 @@ class Closure:
         """With a `wide` form, if the same function works in float64 and JAX can compile it so."""
         if any(x.primitive.name == "random_bits" for x, _ in _equations(self.program.jaxpr)):
             return self  # float64 draws would be other draws
+        # It ran in float32, so a failure means that a loop, a branch or a check holds on to that.
         try:
             with jax.enable_x64(True), warnings.catch_warnings(action="error"):
-                wide = Closure.of(function, args, jax.ShapeDtypeStruct(shape, float), "")
-        except (
-            Exception
-        ):  # it ran in float32, so it holds on to that in a loop, a branch or a check
+                like = jax.ShapeDtypeStruct(shape, float)
+                wide = Closure.of(function, args, like, "").with_rules(like)
+        except Exception:
             return self
         if wide.program.eps >= self.program.eps or not _survives_the_scope(wide.program):
             return self
-        lost = tuple(remainder(x, _FLOAT32) if x.dtype == float else None for x in wide.arrays)
+        lost = tuple(remainder(x, _FLOAT32) if _needs_64_bits(x) else None for x in wide.arrays)
         pairs = zip(wide.arrays, lost, strict=True)
         arrays = tuple(x if rest is None else x.astype(_FLOAT32) for x, rest in pairs)
         return dataclasses.replace(self, wide=Closure(arrays, wide.program, None, lost))
@@ -119,7 +121,8 @@ class Closure:
         if (wide := self.wide) is None:
             return self.program.eps
         tables = zip(wide.arrays, wide.remainders, strict=True)
-        narrowed = (x.ndim and x.dtype == _FLOAT32 and rest is None for x, rest in tables)
+        whole = [x for x, rest in tables if rest is None] + _held(wide.program.jaxpr)
+        narrowed = (np.ndim(x) and x.dtype == _FLOAT32 for x in whole)
         return 2.0**-23 if any(narrowed) else 2.0**-47
 
     def with_rules(self, like: jax.ShapeDtypeStruct) -> "Closure":
@@ -147,15 +150,20 @@ class Closure:
     def __call__(self, weights: Array) -> jax.Array:
         """In the precision that the function was traced in, whatever that of the weights."""
         jaxpr = self.program.jaxpr
-        inputs = (*jaxpr.constvars, *jaxpr.invars)
+        inputs = jaxpr.invars
         values = (*self.arrays, weights.reshape(inputs[-1].aval.shape))
         values = tuple(
             x if x.dtype == v.aval.dtype else x.astype(v.aval.dtype)
             for x, v in zip(values, inputs, strict=True)
         )
-        count = len(jaxpr.constvars)
-        (result,) = jax.core.eval_jaxpr(jaxpr, list(values[:count]), *values[count:])
+        (result,) = jax.core.eval_jaxpr(jaxpr, [], *values)
         return jnp.asarray(result, weights.dtype).reshape(())
+
+
+def _needs_64_bits(array: Array) -> bool:
+    if isinstance(array, np.ndarray) and array.dtype.kind in "iu":
+        return bool((array.astype(np.int32) != array).any())
+    return array.dtype == float
 
 
 def _as_precise_as(array: Any, weights: jax.ShapeDtypeStruct) -> Any:
@@ -173,11 +181,10 @@ def _survives_the_scope(program: _Program) -> bool:
         slope = jax.grad(Closure(tuple(arrays), program))
         return cast_floats(jax.jvp(slope, (weights,), (weights,)), np.float32)
 
-    inputs = (*program.jaxpr.constvars, *program.jaxpr.invars)
     with jax.enable_x64(False), warnings.catch_warnings(action="error"):
         forms = [
             jax.ShapeDtypeStruct(x.aval.shape, jax.dtypes.canonicalize_dtype(x.aval.dtype, True))
-            for x in inputs
+            for x in program.jaxpr.invars
         ]
         try:
             jax.jit(with_x64(curvature)).lower(*forms)
@@ -212,13 +219,19 @@ def _has_own_rule(equation: Any) -> bool:
     return not all(str(getattr(x, "func_filename", "")).startswith(_JAX) for x in sources)
 
 
-def _digest(jaxpr: Any, *constants: Array) -> bytes:
-    """Of the text, and of the arrays that it leaves out, such as those an inner `jit` holds."""
-    digest, held = hashlib.sha256(str(jaxpr).encode()), list(constants)
+def _held(jaxpr: Any) -> list[Any]:
+    """The values within a program, such as the arrays that an inner `jit` closes over."""
+    held = []
     for equation, _ in _equations(jaxpr):
         held += [x.val for x in equation.invars if isinstance(x, Literal)]
         held += [x for inner in _inner(equation) for x in getattr(inner, "consts", ())]
-    for x in held:
+    return held
+
+
+def _digest(jaxpr: Any, *constants: Array) -> bytes:
+    """Of the text, and of the values that it leaves out."""
+    digest = hashlib.sha256(str(jaxpr).encode())
+    for x in (*constants, *_held(jaxpr)):
         if not isinstance(x, jax.core.Tracer):
             is_key = jnp.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key)
             digest.update(np.asarray(jax.random.key_data(x) if is_key else x).tobytes())

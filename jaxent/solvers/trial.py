@@ -99,6 +99,8 @@ class Trial(NamedTuple):
         mass, forecast = last.curvature, length * last.curvature
         as_forecast = (length == 1) & (jnp.abs(fall - forecast) <= forecast / 10 + 4 * noise)
         draining = ~first & (fall < _DRAINING * forecast - 4 * noise) & (soft_part < mass / 100)
+        if not problem.model.is_convex:  # autodiff may take m as E f² − (E f)², and lose it
+            draining &= mass > 8 * problem.model.eps * last.mean**2
         # Far tails drain too, but only while likelier outcomes rise.
         unknown = last.margin == jnp.inf
         drained = draining & ((last.margin * jnp.abs(last.margin) <= mass) | unknown)
