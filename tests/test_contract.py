@@ -149,7 +149,8 @@ def test_a_map_agrees_with_its_dense_expansion(case):
     )
 
 
-@each("case", CASES, ["sparse inputs"])
+@every_map
+@pytest.mark.slow
 def test_traced_inference_with_x64_off_is_the_eager_one(case):
     def infer(weights, problem):
         errors = jaxent.standard_errors(weights, problem, kind="sandwich")

@@ -36,6 +36,7 @@ def fits(build, *samples, **options):
 
 
 @pytest.mark.usefixtures("either_x64")
+@pytest.mark.slow
 def test_classical_errors_on_a_grid_that_is_mostly_unobserved():
     x = np.linspace(-6, 6, 4001)
     features, truth = np.c_[x, x * x], np.array([0.3, -0.5])

@@ -6,7 +6,6 @@ import numpy as np
 import optax
 import pytest
 import scipy.sparse
-from cases import each
 
 import jaxent
 from jaxent import Status
@@ -156,8 +155,10 @@ def test_forward_derivatives(case, name):
     assert_close(fit.forward(fit.inputs, change), along(fit.value, fit.inputs, change))
 
 
-@each("fit", {name: FITS[name] for name in ("data", "bounds", "redundant")}, ["redundant"])
-def test_second_derivatives(fit):
+@pytest.mark.parametrize("case", ["data", "bounds", "redundant"])
+@pytest.mark.slow
+def test_second_derivatives(case):
+    fit = FITS[case]
     change, cotangent = like(fit.inputs, 3), like(fit.value(fit.inputs), 2)
     expected = along(lambda inputs: fit.reverse(inputs, cotangent), fit.inputs, change)
     assert_close(fit.second(fit.inputs, cotangent, change), expected)
@@ -179,7 +180,8 @@ def test_the_optimal_value_has_gradient_w_and_hessian_the_inverse_covariance():
     assert_close(curvature, inverse_covariance(solution.probs), 1e-8)
 
 
-@each("solver", {"iis": jaxent.IIS(), "lbfgs": optax.lbfgs()}, ["iis"])
+@pytest.mark.parametrize("solver", [jaxent.IIS(), optax.lbfgs()], ids=["iis", "lbfgs"])
+@pytest.mark.slow
 def test_any_solver_s_weights_move_by_the_inverse_covariance(solver):
     slopes = jax.jit(jax.jacrev(lambda b: distribution(b, solver).weights))(TARGETS)
     assert_close(slopes, inverse_covariance(distribution(TARGETS).probs), 1e-8)

@@ -294,6 +294,7 @@ def test_a_solve_of_constants_under_jit_has_every_safeguard():
 @pytest.mark.parametrize(
     ("storage", "dtype"), [further(np.asarray, np.float64), (scipy.sparse.csr_array, np.float32)]
 )
+@pytest.mark.slow
 def test_inexact_steps_settle_a_penalised_fit_and_leave_faces_to_exact_ones(storage, dtype):
     rng = np.random.default_rng(0)
     X = (rng.normal(size=(8000, 60)) * (rng.random((8000, 60)) < 0.6)).astype(dtype)

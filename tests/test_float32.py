@@ -36,6 +36,7 @@ def test_raw_breast_cancer_columns(penalty):
 
 
 @pytest.mark.parametrize("piece", ["probs", "log_probs", "moments", "dual", "log_likelihood"])
+@pytest.mark.slow
 def test_batched_derivatives_of_the_pieces(piece):
     """At this size one CPU compiler fuses a sum with a subtraction, wrongly."""
     rng = np.random.default_rng(0)

@@ -265,6 +265,7 @@ SWEEPS = {
 
 
 @pytest.mark.parametrize("build", SWEEPS.values(), ids=SWEEPS)
+@pytest.mark.slow
 def test_a_sweep_is_a_loop(build):
     values = np.linspace(0, 0.25, 7)
     sweep = jax.jit(jax.vmap(lambda t: jaxent.solve(build(t))))(values)

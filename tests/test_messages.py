@@ -141,6 +141,7 @@ def failed(report):
     return {name for name, link in report.links.items() if not link.ok}
 
 
+@pytest.mark.slow
 def test_verify_follows_a_user_s_dual_over_its_kinks():
     problem = moment(DIE, counts=COUNTS, l1=0.1)
     assert jaxent.solve(problem).weights[1] == 0

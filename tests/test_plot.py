@@ -44,6 +44,7 @@ def member(solutions, index):
 
 
 @pytest.mark.parametrize("quantity", ["residual", "dual"])
+@pytest.mark.slow
 def test_convergence_draws_each_history_to_its_last_step(grid, quantity):
     solutions = {"first": member(grid, 0), "second": member(grid, 3)}
     ax = plt.subplots()[1]

@@ -163,6 +163,7 @@ def test_eager_calls_on_explicit_axes_give_arrays_that_mix_with_the_input(in_con
     np.testing.assert_allclose(errors, jaxent.standard_errors(expected.weights, single), rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_standard_errors_of_a_sweep_on_sharded_rows_do_not_deadlock():
     rng = np.random.default_rng(0)
     data, weights = (
@@ -183,6 +184,7 @@ def test_padded_probs_return_to_the_data_s_device():
     assert jaxent.solve(jax.device_put(problem, device)).probs.devices() == {device}
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_solve_stays_sharded():
     rng = np.random.default_rng(0)
     features, prior = rng.normal(size=(400, 3)), rng.random(400)

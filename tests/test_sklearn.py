@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from cases import each
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
@@ -140,7 +139,8 @@ def test_bad_parameters_are_named(options):
         MaxEntClassifier(**options).fit(X, Y)
 
 
-@each("convert", {"dense": np.asarray, "sparse": scipy.sparse.csr_array}, ["sparse"])
+@pytest.mark.parametrize("convert", [np.asarray, scipy.sparse.csr_array], ids=["dense", "sparse"])
+@pytest.mark.slow
 def test_a_grid_search_compiles_once_or_twice(convert, compilations):
     rng = np.random.default_rng(1)
     X = rng.normal(size=(303, 23)) * (rng.random((303, 23)) < 0.3)

@@ -111,6 +111,7 @@ def ising(rng):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("family", [densities, polynomials, ising])
+@pytest.mark.slow
 def test_success_means_that_the_moments_are_right(family, dtype):
     rng = np.random.default_rng(0)
     features, truth = map(np.array, zip(*(family(rng) for _ in range(60)), strict=True))

@@ -269,6 +269,7 @@ def derivation(d, slip=None):
 
 
 @precisions
+@pytest.mark.slow
 def test_verify_accepts_a_right_derivation(dtype):
     d = example(l2=0.25)
     report = jaxent.verify(d.problem(dtype), dual=derivation(d))

@@ -19,6 +19,7 @@ from jaxent.fitting import eager, fit
 RNG = np.random.default_rng(0)
 
 
+@pytest.mark.slow
 def test_three_hundred_lengths_share_a_few_programs(compilations):
     features = RNG.normal(size=(30_000, 2))
     for n in np.geomspace(20, 30_000, 300).astype(int) + np.arange(300) % 2:
@@ -132,6 +133,7 @@ def test_a_progress_bar_is_one_call_for_any_number_of_members():
     jax.effects_barrier()
 
 
+@pytest.mark.slow
 def test_strict_modes_under_every_transformation(either_x64):
     X, y = RNG.normal(size=(12, 2)), np.arange(12) % 3
 

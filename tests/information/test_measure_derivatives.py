@@ -92,6 +92,7 @@ def test_mutual_information_along_an_empty_row():
     assert_allclose(got[1][0, 0, 1:], want[1][0, 0, 1:], rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_conditional_measures_of_masked_logits():
     def ours(z):
         return info.conditional_mutual_information(Logits(z)) + info.conditional_entropy(
@@ -108,6 +109,7 @@ def test_conditional_measures_of_masked_logits():
     assert_derivatives(derivatives(ours)(z), derivatives(plain)(np.maximum(z, -70)))
 
 
+@pytest.mark.slow
 def test_renyi_divergence_at_every_order():
     got = derivatives(lambda x, order: info.renyi_divergence(*x, order))
     want = derivatives(lambda x, order: renyi(*x, order))

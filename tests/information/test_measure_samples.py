@@ -156,6 +156,7 @@ def test_counting_under_jit_and_vmap():
 
 
 @pytest.mark.parametrize("n_categories", [4, 10**9])
+@pytest.mark.slow
 def test_information_gain_under_jit(n_categories):
     @jax.jit
     def ratios(X, y, weights):

@@ -52,6 +52,7 @@ assert_close = functools.partial(assert_allclose, rtol=1e-11, atol=1e-14)
     "name, axis",
     [("entropy", 0), ("kl", 0), ("kl", 1), ("information", 2), ("pointwise", 0), ("pairwise", 0)],
 )
+@pytest.mark.slow
 def test_under_jit(shard, name, axis):
     measure, (first, *rest), want = CASES[name]
     got = run_without_gathering(measure, shard(first, axis), *rest)
