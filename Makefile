@@ -1,20 +1,15 @@
 # Every target sets up what it needs, in a virtual environment.
-#
-#   make test PYTHON=python3.11 VENV=.venv-oldest JAX=0.10.2
 
-# The interpreter that creates the environment: Python 3.11 or later.
+# The interpreter that creates the environment. The tests need cvxpy, and its dependency osqp has no
+# build for Python 3.15, so .python-version says 3.14.
 PYTHON ?= python3
 VENV ?= .venv
-# A version of jax and jaxlib. By default, the newest that the interpreter supports.
-JAX ?=
 WORKERS ?= 2
 
 RUN := $(VENV)/bin/python
 PYTEST := $(RUN) -m pytest -n $(WORKERS) --dist loadfile -ra
 INSTALL := $(RUN) -m pip install --quiet --disable-pip-version-check
-PINS := $(if $(JAX),jax==$(JAX) jaxlib==$(JAX))
-# Stamps carry the pin, so that a new pin installs again.
-HAS := $(VENV)/.installed-$(or $(JAX),any)
+HAS := $(VENV)/.installed
 
 .PHONY: demo test test-all lint bench docs notebooks
 
@@ -33,7 +28,9 @@ lint: $(HAS)-lint
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy jaxent
 
+# entropy-pooling is pure Python, but declares that it stops at 3.13.
 bench: $(HAS)-bench
+	$(INSTALL) --no-deps --ignore-requires-python entropy-pooling
 	$(RUN) -m benchmarks
 	$(RUN) -m benchmarks.first_calls
 	$(RUN) -m benchmarks.switched_off
@@ -45,13 +42,11 @@ notebooks: $(HAS)-notebooks
 	$(RUN) notebooks/run.py --check
 
 $(RUN):
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxent needs Python 3.11 or later: pass PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
 
 # The stem is `runtime` or the name of an extra.
 $(HAS)-%: pyproject.toml | $(RUN)
-	$(INSTALL) --editable '.$(if $(filter runtime,$*),,[$*])' $(PINS)
-	@find $(VENV) -maxdepth 1 -name '.installed-*' ! -name '$(notdir $(HAS))-*' -delete
+	$(INSTALL) --editable '.$(if $(filter runtime,$*),,[$*])'
 	@touch $@
 
 # A test reads one data file from elapid, and needs none of its geospatial dependencies.

@@ -78,7 +78,7 @@ def warm_started(X, y, penalties, solver, tol, **options):
         # LIBLINEAR penalises the intercept, which a larger constant makes negligible.
         scaling = 10 if scipy.sparse.issparse(X) else 1
         model.set_params(dual="dual" in solver, intercept_scaling=scaling)
-    return [stacked(model.set_params(C=1 / (v * len(y))).fit(X, y)) for v in penalties]
+    return [stacked(model.set_params(alpha=v * len(y)).fit(X, y)) for v in penalties]
 
 
 def scikit_learn(run, solvers, suffix=""):

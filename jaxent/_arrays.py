@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,6 @@ import numpy as np
 # Host data stays in NumPy until a jitted function takes it: an eager `jnp` call costs as much as
 # solving a small problem.
 Array = Any
-T = TypeVar("T")
 
 HIGHEST = jax.lax.Precision.HIGHEST
 
@@ -52,7 +51,7 @@ def dot(a: Array, b: Array) -> jax.Array:
     return jnp.matmul(a, b, precision=HIGHEST)
 
 
-def cast_floats(tree: T, dtype: Any) -> T:
+def cast_floats[T](tree: T, dtype: Any) -> T:
     def cast(leaf: Array) -> Array:
         is_float = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
         return jnp.asarray(leaf).astype(dtype) if is_float else leaf
@@ -60,7 +59,7 @@ def cast_floats(tree: T, dtype: Any) -> T:
     return jax.tree.map(cast, tree)
 
 
-def either(condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+def either[T](condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     """`lax.cond` that traces and compiles only one branch if the condition is known."""
     if isinstance(condition, bool | np.bool_):
         return if_true() if condition else if_false()
@@ -116,7 +115,7 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def pytree(cls: type[T]) -> type[T]:
+def pytree[T](cls: type[T]) -> type[T]:
     """Make a class an immutable pytree."""
     frozen: Any = dataclasses.dataclass(frozen=True, eq=False)(cls)
     return jax.tree_util.register_dataclass(frozen)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jaxlib
 
 # A solver's program holds about 600 memory mappings, and Linux aborts a process at 65,530. So all
 # programs are dropped once their sizes, a solver's being four, add up to this.
@@ -16,8 +15,6 @@ _size = 0
 
 _TINY = 2**10  # operations, which take less time than their dispatch
 _UNOPTIMISED = {"xla_backend_optimization_level": 0}
-# The last release to have XLA's older generator for CPUs, which compiles in half the time.
-_OLDER = {"xla_cpu_use_fusion_emitters": False} if jaxlib.__version__ == "0.10.2" else {}
 
 
 @contextlib.contextmanager
@@ -36,8 +33,8 @@ def compiled(function: Callable, size: int = 1, **options: Any) -> Callable:
             return function(*args, **kwargs)
 
     @functools.cache
-    def jitted(tiny: bool, older: bool) -> Any:
-        asked = {**(_UNOPTIMISED if tiny else {}), **(_OLDER if older else {})}
+    def jitted(tiny: bool) -> Any:
+        asked = _UNOPTIMISED if tiny else {}
         _functions.append(made := jax.jit(counted, compiler_options=asked, **options))
         return made
 
@@ -48,27 +45,19 @@ def compiled(function: Callable, size: int = 1, **options: Any) -> Callable:
             _size = 0
             for each in _functions:
                 each.clear_cache()
-        return jitted(*_haste(args))(*args, **kwargs)
+        return jitted(_is_tiny(args))(*args, **kwargs)
 
     return call
 
 
-def _haste(arguments: tuple) -> tuple[bool, bool]:
-    """Whether a call is tiny, and whether the older generator runs it as fast.
-
-    An argument may state its `work`. A traced call is part of the caller's program, and is neither.
-    """
-    work, scatters = sum(getattr(argument, "work", 0) for argument in arguments), False
-    largest = 0
+def _is_tiny(arguments: tuple) -> bool:
+    """An argument may state its `work`. A traced call is part of the caller's program."""
+    work = sum(getattr(argument, "work", 0) for argument in arguments)
     for leaf in jax.tree.leaves(arguments):
         if isinstance(leaf, jax.core.Tracer):
-            return False, False
-        if getattr(leaf, "ndim", 0):
-            largest = max(largest, leaf.size)
-            scatters |= leaf.ndim > 1 and leaf.dtype.kind in "iu"  # which it turns into loops
-    if is_compiling():
-        return False, False
-    return max(work, largest) <= _TINY, not scatters
+            return False
+        work = max(work, getattr(leaf, "size", 1))
+    return work <= _TINY and not is_compiling()
 
 
 _nothing = jax.jit(lambda: False)

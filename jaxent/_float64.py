@@ -6,7 +6,7 @@ and the remainder, which hold 48 bits between them.
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,6 @@ from jax.custom_batching import custom_vmap
 from jaxent._arrays import Array, cast_floats
 from jaxent._compiled import numpy_rules
 from jaxent.inputs.meshes import count_devices
-
-T = TypeVar("T")
 
 
 def loses_digits(array: Array, dtype: np.dtype) -> bool:
@@ -64,7 +62,7 @@ def rounding(tree: Any) -> float:
     return max([2.0**-52, *map(of, nodes)])
 
 
-def widen(tree: T) -> T:
+def widen[T](tree: T) -> T:
     """The same pytree in float64. A node that keeps a `remainder` has a method `widened`."""
     return jax.tree.map(
         lambda node: node.widened() if _keeps_remainder(node) else cast_floats(node, np.float64),

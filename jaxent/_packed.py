@@ -1,20 +1,18 @@
 """A pytree in few arrays, since each one that a loop carries takes a kernel to compile."""
 
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxent._arrays import Array, namespace, pytree, static
 
-T = TypeVar("T")
-
 _MOST_STACKED = 8  # XLA splits a longer stack into several kernels
 _LONGEST = 2**13  # and fills a stack far more slowly than a lone array
 
 
 @pytree
-class Packed(Generic[T]):
+class Packed[T]:
     """Its small float64 leaves are stacked with others of their shape.
 
     Attributes:
@@ -26,7 +24,7 @@ class Packed(Generic[T]):
     structure: Any = static()
 
     @classmethod
-    def of(cls, tree: T) -> "Packed[T]":
+    def of(cls, tree: T) -> Packed[T]:
         leaves, structure = jax.tree.flatten(tree)
         alike: dict[Any, list[int]] = {}
         for i, leaf in enumerate(leaves):
@@ -40,7 +38,7 @@ class Packed(Generic[T]):
         )
         return cls(_stacked(leaves, places), places, structure)
 
-    def holding(self, tree: T) -> "Packed[T]":
+    def holding(self, tree: T) -> Packed[T]:
         """Another tree of the same form, with the types of this one."""
         stacks = _stacked(self.structure.flatten_up_to(tree), self.places)
         typed = (new.astype(old.dtype) for new, old in zip(stacks, self.stacks, strict=True))

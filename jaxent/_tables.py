@@ -21,7 +21,7 @@ class Tabular:
         title, rows = self._shown()
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = (
-            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
+            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:], strict=True)])
             for row in rows
         )
         return "\n".join([title, *(f"  {line}".rstrip() for line in lines)])

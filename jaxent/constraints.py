@@ -53,11 +53,11 @@ class Constraints:
             weights if self.upper is None else jnp.where(jnp.isinf(self.bound(weights)), 0, weights)
         )
 
-    def shifted(self, amount: Array) -> "Constraints":
+    def shifted(self, amount: Array) -> Constraints:
         upper = None if self.upper is None else self.upper + amount
         return Constraints(self.lower + amount, upper, self.variance)
 
-    def scaled(self, factor: Array) -> "Constraints":
+    def scaled(self, factor: Array) -> Constraints:
         """For features that are multiplied by `factor`."""
         # The largest float stands for an infinite variance, in any units.
         largest = jnp.finfo(self.variance.dtype).max
@@ -65,7 +65,7 @@ class Constraints:
         upper = None if self.upper is None else self.upper * factor
         return Constraints(self.lower * factor, upper, variance)
 
-    def widened(self) -> "Constraints":
+    def widened(self) -> Constraints:
         below, above = self.remainder or (None, None)
         upper = None if self.upper is None else joined(self.upper, above)
         infinite = self.variance == jnp.finfo(self.variance.dtype).max

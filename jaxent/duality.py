@@ -111,7 +111,7 @@ def log_partition(weights: Array, problem: Problem) -> jax.Array:
     if not isinstance(problem, TableProblem):
         return problem.model.log_partition(weights)
     blocks = jnp.split(weights, np.cumsum([offset.shape[1] for offset in problem.offsets])[:-1])
-    offset = sum(map(dot, problem.offsets, blocks))
+    offset = sum(map(dot, problem.offsets, blocks, strict=True))
     log_z = jax.nn.logsumexp(_logits(weights, problem), axis=1) + offset
     return log_z.reshape(problem.features.rows[:-1])
 

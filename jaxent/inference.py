@@ -77,7 +77,7 @@ class _Information:
     scale: Array
 
     @classmethod
-    def at(cls, weights: Array, problem: Problem, eps: Array) -> "_Information":
+    def at(cls, weights: Array, problem: Problem, eps: Array) -> _Information:
         """`eps` is the precision of the data and of the fit."""
         scaled = ScaledProblem.of(problem)
         model: Any = scaled.model

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -15,7 +15,6 @@ from jaxent.problem import Problem
 from jaxent.table_problem import TableProblem
 
 _ON_HOST = (np.ndarray, list, dict, float, int, type(None))
-Function = TypeVar("Function", bound=Callable)
 
 
 def _placement(leaves: list) -> NamedSharding | None:
@@ -48,7 +47,7 @@ def _parts(arguments: Iterable) -> list:
     return chosen and jax.tree.leaves(chosen, is_leaf=lambda x: isinstance(x, Problem | dict))
 
 
-def on_automatic_axes(function: Function) -> Function:
+def on_automatic_axes[Function: Callable](function: Function) -> Function:
     @functools.wraps(function)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         leaves = _parts((*args, *kwargs.values()))

@@ -132,7 +132,7 @@ class Problem:
         """Of a problem whose leaves say whether they are swept: if the members share features."""
         return False
 
-    def padded(self) -> tuple["Problem", Callable[[Array], Array] | None]:
+    def padded(self) -> tuple[Problem, Callable[[Array], Array] | None]:
         """An equivalent concrete problem of a round size, and how to get our `probs` from its."""
         return self, None
 

@@ -25,7 +25,8 @@ both = pytest.mark.parametrize(
 Y = SCORES.argmax(1)
 
 
-def converged(**options):
+def converged(C=1.0, **options):
+    options["alpha"] = 1 / C
     return LogisticRegression(**{"solver": "newton-cg", "tol": 1e-12, "max_iter": 10**6} | options)
 
 

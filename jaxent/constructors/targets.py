@@ -39,7 +39,7 @@ def arranged_targets(targets: Any, order: FeatureOrder, part: slice | None = Non
     if not _is_pieces(targets):
         return order.arrange(targets, "targets", part)
     ends = np.cumsum([0 if part is None else part.start, *map(_size, targets)]).tolist()
-    parts = map(slice, ends[:-1], ends[1:])
+    parts = map(slice, ends[:-1], ends[1:], strict=True)
     pieces = (arranged_targets(x, order, at) for x, at in zip(targets, parts, strict=True))
     return list(map(_as_constraints, pieces))
 

@@ -118,7 +118,7 @@ class FeatureMap:
         weights = jax.ShapeDtypeStruct((self.size, *mass.shape[1:]), mass.dtype)
         return jax.linear_transpose(self.scores, weights)(mass)[0]
 
-    def entrywise(self, function: Entrywise) -> "FeatureMap":
+    def entrywise(self, function: Entrywise) -> FeatureMap:
         """The map whose entries are `function` of these. It must send zero to zero."""
         raise NotImplementedError
 
@@ -143,7 +143,7 @@ class FeatureMap:
         """Σ p̃(x) Cov f as a matrix, for probabilities `[N, Y]`, multiplied out in `dtype`."""
         raise NotImplementedError
 
-    def by_rows(self) -> tuple[Array, Callable[[Array], "FeatureMap"]]:
+    def by_rows(self) -> tuple[Array, Callable[[Array], FeatureMap]]:
         """A dense map's array, with the first axis of `rows`; and the map of a block of that."""
         raise NotImplementedError
 

@@ -155,7 +155,7 @@ class Crossed(FeatureMap):
         unit = None if self.unit is None else function(jnp.asarray(self.unit))
         return dataclasses.replace(self, inputs=self.inputs.entrywise(function), unit=unit)
 
-    def by_rows(self) -> tuple[Array, Callable[[Array], "Crossed"]]:
+    def by_rows(self) -> tuple[Array, Callable[[Array], Crossed]]:
         rows, with_rows = self.inputs.by_rows()
         return rows, lambda block: dataclasses.replace(self, inputs=with_rows(block))
 

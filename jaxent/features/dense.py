@@ -88,7 +88,7 @@ class Dense(FeatureMap):
         values, scale = joined(self.values, self.remainder), widen(self.scale)
         return dataclasses.replace(self, values=values, scale=scale, remainder=None)
 
-    def by_rows(self) -> tuple[Array, Callable[[Array], "Dense"]]:
+    def by_rows(self) -> tuple[Array, Callable[[Array], Dense]]:
         def with_rows(block: Array) -> Dense:
             rows = (len(block), *self.rows[1:])
             return Dense(block.reshape(-1, self.size), rows, scale=self.scale)
@@ -98,7 +98,7 @@ class Dense(FeatureMap):
     def in_scale(self) -> Self:
         return dataclasses.replace(self, values=self.matrix, scale=None)
 
-    def padded(self, count: int) -> "Dense":
+    def padded(self, count: int) -> Dense:
         values, lost = (padded_rows(x, self.rows[0], count) for x in (self.values, self.remainder))
         return Dense(values, (count, *self.rows[1:]), remainder=lost)
 
@@ -123,7 +123,7 @@ class Dense(FeatureMap):
             return self._scaled(dot(mass.T, self.values).T)
         return self._scaled(sum_over_groups(_short_sums, mass, self.values))
 
-    def entrywise(self, function: Entrywise) -> "Dense":
+    def entrywise(self, function: Entrywise) -> Dense:
         return Dense(function(self.matrix), self.rows)
 
     def moments_of_squares(self, mass: Array) -> jax.Array:

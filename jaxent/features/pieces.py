@@ -57,7 +57,9 @@ class Pieces:
         return narrow if lost[0] is None else dataclasses.replace(narrow, remainder=lost)
 
     def widened(self) -> Self:
-        head, rest = map(joined, (self.head_values, self.values), self.remainder or (None, None))
+        head, rest = map(
+            joined, (self.head_values, self.values), self.remainder or (None, None), strict=True
+        )
         return dataclasses.replace(self, head_values=head, values=rest, remainder=None)
 
     def to_csr(self, n_columns: int) -> Any:

@@ -23,7 +23,7 @@ Linear = Callable[[Array], jax.Array]
 _NULL_CURVATURE = 0.1
 
 
-def for_classes(features: "Crossed", shares: Array, penalty: Array) -> Inverse:
+def for_classes(features: Crossed, shares: Array, penalty: Array) -> Inverse:
     return (
         _kronecker(features, shares, penalty)
         if _is_narrow(features)
@@ -31,20 +31,20 @@ def for_classes(features: "Crossed", shares: Array, penalty: Array) -> Inverse:
     )
 
 
-def independence(features: "Crossed", shares: Array, penalty: Array) -> Array:
+def independence(features: Crossed, shares: Array, penalty: Array) -> Array:
     """The inputs' least correlation eigenvalue, less a margin for rows that count unevenly."""
     if not _is_narrow(features) or features.weight_shape[1] == 1:
         return 0.0
     return jnp.maximum(_Gram.of(features, shares, penalty).values[0], 0) / 4
 
 
-def _is_narrow(features: "Crossed") -> bool:
+def _is_narrow(features: Crossed) -> bool:
     """A Gram matrix's set-up is cubic in the inputs, which only pays when there are many scores."""
     inputs = features.inputs
     return isinstance(inputs, Dense) and inputs.size**2 <= min(8 * math.prod(features.rows), 2**20)
 
 
-def _per_input(features: "Crossed", shares: Array) -> Inverse:
+def _per_input(features: Crossed, shares: Array) -> Inverse:
     """One block for each input, centred on its mean so that it is apart from the intercept.
 
     A block is diag(D) − D Dᵀ / ΣD, like the covariance of the class indicators: it knows that
@@ -105,7 +105,7 @@ class _Gram(NamedTuple):
     shares: Array
 
     @classmethod
-    def of(cls, features: "Crossed", shares: Array, l2: Array) -> "_Gram":
+    def of(cls, features: Crossed, shares: Array, l2: Array) -> _Gram:
         (rows, classes), inputs = features.weight_shape, cast(Dense, features.inputs)
         count = max(4096, 16 * rows)
         sample = Dense(row_sample(inputs.values, count), inputs.rows, scale=inputs.scale).matrix
@@ -127,7 +127,7 @@ class _Gram(NamedTuple):
         return cls(values, vectors, root, penalty, floor, squares, count, some)
 
 
-def _kronecker(features: "Crossed", shares: Array, l2: Array) -> Inverse:
+def _kronecker(features: Crossed, shares: Array, l2: Array) -> Inverse:
     """The second moments of the inputs, times the mean covariance of the class indicators."""
     (rows, classes), typical = features.weight_shape, 1 / features.n_classes
     values, vectors, root, penalty, floor, squares, count, some = _Gram.of(features, shares, l2)

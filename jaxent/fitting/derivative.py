@@ -36,7 +36,7 @@ class Optimum(NamedTuple):
     divergence: Array
 
     @classmethod
-    def at(cls, weights: Array, problem: Problem) -> "Optimum":
+    def at(cls, weights: Array, problem: Problem) -> Optimum:
         """For conditioned weights, by the definitions."""
         given, shape = problem.conditioned(), problem.weight_shape
         log_z, mean = jax.value_and_grad(given.model.log_partition)(weights)

@@ -29,7 +29,7 @@ class Distribution(NamedTuple):
     logs: Array
     support: Array
 
-    def marginal(self, summed: int | tuple[int, ...]) -> "Distribution":
+    def marginal(self, summed: int | tuple[int, ...]) -> Distribution:
         """Sum out some axes, keeping them with length one."""
         probs = self.probs.sum(summed, keepdims=True)
         support = self.support.any(summed, keepdims=True)
@@ -38,12 +38,12 @@ class Distribution(NamedTuple):
         logs = jnp.where(probs > underflow_level(probs), log_or_zero(probs), rescued)
         return Distribution(*_sharpen(probs, logs), support)
 
-    def times(self, other: "Distribution") -> "Distribution":
+    def times(self, other: Distribution) -> Distribution:
         """The joint distribution of independent variables that lie along different axes."""
         logs = jnp.maximum(self.logs + other.logs, jnp.finfo(self.logs.dtype).min)
         return Distribution(self.probs * other.probs, logs, self.support & other.support)
 
-    def within(self, whole: "Distribution") -> "Distribution":
+    def within(self, whole: Distribution) -> Distribution:
         """A slice of a table as a conditional distribution, given the slice's marginal."""
         logs = self.logs - whole.logs
         normal = whole.probs > underflow_level(logs)

@@ -20,7 +20,7 @@ class Label(NamedTuple):
     total: float
 
     @classmethod
-    def of(cls, codes: np.ndarray, weights: np.ndarray | None) -> "Label":
+    def of(cls, codes: np.ndarray, weights: np.ndarray | None) -> Label:
         masses = np.bincount(codes, weights)
         narrow = codes.astype(np.min_scalar_type(-len(masses)))
         return cls(narrow, weights, masses, masses.cumsum()[-1].item())
@@ -114,7 +114,7 @@ class SparseColumns(NamedTuple):
     n_columns: int
 
     @classmethod
-    def of(cls, X: Any) -> "SparseColumns":
+    def of(cls, X: Any) -> SparseColumns:
         X = X.tocsc(copy=True)
         X.sum_duplicates()
         X.eliminate_zeros()
@@ -152,4 +152,4 @@ class SparseColumns(NamedTuple):
         untouched = label.total - np.bincount(columns, touched, d)
         columns, left = np.append(columns, np.arange(d)), np.append(touched - taken, untouched)
         zeros = columns, left, np.bincount(columns, left)[columns], np.append(touched, untouched)
-        return _scores(tuple(map(np.append, stored, zeros)), d, label.total)
+        return _scores(tuple(map(np.append, stored, zeros, strict=True)), d, label.total)

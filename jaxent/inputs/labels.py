@@ -80,13 +80,13 @@ class Labels:
             total = zlib.crc32(data, total)
         return np.float32(1 + total % (2**24 - 1))  # exact in float32
 
-    def of_one_type(self, other: "Labels") -> bool:
+    def of_one_type(self, other: Labels) -> bool:
         """Whether pandas can compare them as they are, many times faster than by their keys."""
         found = [getattr(x.values, "inferred_type", None) for x in (self, other)]
         plain = found[0] == found[1] and found[0] in ("integer", "string", "datetime64")
         return plain and self.values.dtype == other.values.dtype
 
-    def places_of(self, other: "Labels", name: str) -> np.ndarray:
+    def places_of(self, other: Labels, name: str) -> np.ndarray:
         """Where each of the other's labels is among these, or −1."""
         if self.of_one_type(other) and self.values.is_unique:
             return self.values.get_indexer(other.values)
@@ -95,7 +95,7 @@ class Labels:
             raise repeated(collections.Counter(self.keys).most_common(1)[0][0], name)
         return np.array([places.get(label, -1) for label in other.keys], int)
 
-    def same_as(self, other: "Labels") -> bool:
+    def same_as(self, other: Labels) -> bool:
         """Whether the labels are equal, place by place."""
         if self.values is other.values or len(self) != len(other):
             return len(self) == len(other)
@@ -105,18 +105,18 @@ class Labels:
             return True
         return not self.of_one_type(other) and tuple(self.keys) == tuple(other.keys)
 
-    def level_order(self, other: "Labels") -> list[Any] | None:
+    def level_order(self, other: Labels) -> list[Any] | None:
         """The names of the other's levels, if both are a MultiIndex of the same variables."""
         names = other.axis_names
         return (
             names if len(set(names)) == len(names) > 1 and {*names} == {*self.axis_names} else None
         )
 
-    def with_levels_of(self, other: "Labels") -> "Labels":
+    def with_levels_of(self, other: Labels) -> Labels:
         order = self.level_order(other)
         return self if order is None else Labels(self.values.reorder_levels(order))
 
-    def of_long_table(self, shape: tuple[int, ...]) -> tuple["Labels | None", "Labels | None"]:
+    def of_long_table(self, shape: tuple[int, ...]) -> tuple[Labels | None, Labels | None]:
         """The labels of the sets and of their candidates, if levels of this index hold them."""
         if self.is_default:
             return None, None
@@ -130,7 +130,7 @@ class Labels:
 
         return kept(of_sets, np.s_[:: shape[1]]), kept(of_candidates, np.s_[: shape[1]])
 
-    def sides(self) -> list["Labels"] | None:
+    def sides(self) -> list[Labels] | None:
         """The labels of each level, if this index runs through all their combinations in turn."""
         if len(self.axis_names) == 1:
             return [self]

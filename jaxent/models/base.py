@@ -123,14 +123,14 @@ class Model:
         """With whatever its rough pass needs. `shared` says that a whole sweep has this data."""
         return self
 
-    def narrowed(self) -> "Model | None":
+    def narrowed(self) -> Model | None:
         """The model in float32, for rough products, if `prepared` made one."""
         return None
 
     def narrowed_expansion(self, at: Expansion) -> Expansion:
         return cast_floats(at, np.float32)
 
-    def by_autodiff(self) -> "Model":
+    def by_autodiff(self) -> Model:
         """Without any fast path."""
         return self
 

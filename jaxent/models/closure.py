@@ -60,13 +60,11 @@ class Closure:
 
     arrays: tuple[Array, ...]
     program: _Program = static()
-    wide: "Closure | None" = None
+    wide: Closure | None = None
     remainders: tuple[Array | None, ...] = ()
 
     @classmethod
-    def of(
-        cls, function: Callable, args: tuple, like: jax.ShapeDtypeStruct, name: str
-    ) -> "Closure":
+    def of(cls, function: Callable, args: tuple, like: jax.ShapeDtypeStruct, name: str) -> Closure:
         leaves, structure = jax.tree.flatten(args)
         # Python integers and strings stay as they are, since they may decide a shape.
         arrays = {i: x for i, x in enumerate(leaves) if hasattr(x, "dtype") or type(x) is float}
@@ -92,7 +90,7 @@ class Closure:
         values = (*traced.consts, *arrays.values())
         return cls(tuple(x if isinstance(x, jax.Array) else np.array(x) for x in values), program)
 
-    def with_float64(self, function: Callable, args: tuple, shape: tuple[int, ...]) -> "Closure":
+    def with_float64(self, function: Callable, args: tuple, shape: tuple[int, ...]) -> Closure:
         """With a `wide` form, if the same function works in float64 and JAX can compile it so."""
         if any(x.primitive.name == "random_bits" for x, _ in _equations(self.program.jaxpr)):
             return self  # float64 draws would be other draws
@@ -110,10 +108,10 @@ class Closure:
         arrays = tuple(x if rest is None else x.astype(_FLOAT32) for x, rest in pairs)
         return dataclasses.replace(self, wide=Closure(arrays, wide.program, None, lost))
 
-    def widened(self) -> "Closure":
+    def widened(self) -> Closure:
         if (wide := self.wide) is None:
             return Closure(widen(self.arrays), self.program)
-        return Closure(tuple(map(joined, wide.arrays, wide.remainders)), wide.program)
+        return Closure(tuple(map(joined, wide.arrays, wide.remainders, strict=True)), wide.program)
 
     @property
     def data_eps(self) -> float:
@@ -125,7 +123,7 @@ class Closure:
         narrowed = (np.ndim(x) and x.dtype == _FLOAT32 for x in whole)
         return 2.0**-23 if any(narrowed) else 2.0**-47
 
-    def with_rules(self, like: jax.ShapeDtypeStruct) -> "Closure":
+    def with_rules(self, like: jax.ShapeDtypeStruct) -> Closure:
         """Compared by its derivatives too, if it has custom rules: its text only names those."""
         if not any(_has_own_rule(equation) for equation, _ in _equations(self.program.jaxpr)):
             return self
@@ -188,7 +186,7 @@ def _survives_the_scope(program: _Program) -> bool:
         ]
         try:
             jax.jit(with_x64(curvature)).lower(*forms)
-        except (TypeError, ValueError, UserWarning):
+        except TypeError, ValueError, UserWarning:
             return False
     return True
 

@@ -51,7 +51,7 @@ class Table(Model):
     log_prior: Array | None
     shares: Array
     joint: Array | None = None
-    narrow: "Table | None" = None
+    narrow: Table | None = None
     pairs: tuple[Array, Array, Array] | None = None
     has_rough_pass: bool = static(default=False)
     has_draft: bool = static(default=False)
@@ -260,7 +260,7 @@ class Table(Model):
     def covariance_product(self, at: Expansion, vector: Array) -> jax.Array:
         return self.product(self.probs(at), vector)
 
-    def narrowed(self) -> "Table | None":
+    def narrowed(self) -> Table | None:
         return self.narrow
 
     def narrowed_expansion(self, at: Expansion) -> Expansion:

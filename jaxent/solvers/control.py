@@ -44,7 +44,7 @@ class Control(NamedTuple):
 
     def after_success(
         self, last: Direction, trial: Trial, aim: Aim, least_damping: Array
-    ) -> "Control":
+    ) -> Control:
         # The ridge must go if it keeps a miss in place, or hides a direction that is more than the
         # rounding of redundant features. Whatever it does not hide shrinks from step to step.
         hidden = aim.distinct & (aim.curvature > last.curvature / 100) & (trial.face < ON_FACE)
@@ -72,7 +72,7 @@ class Control(NamedTuple):
             reuse=(aim.slope < _NEAR) & (aim.slope < last.slope / 100),
         )
 
-    def after_failure(self, last: Direction, trial: Trial, retry: Array) -> "Control":
+    def after_failure(self, last: Direction, trial: Trial, retry: Array) -> Control:
         """To `retry` a covariance that could not be factored, damp it more. Else go less far."""
         hoped = self.length * last.slope
         peak = jnp.where(hoped > trial.gain, hoped / (hoped - trial.gain) / 2, 0)  # of a parabola

@@ -28,7 +28,7 @@ class Precision(NamedTuple):
     targets: Array
 
     @classmethod
-    def of(cls, problem: Problem) -> "Precision":
+    def of(cls, problem: Problem) -> Precision:
         features = problem.data_eps
         targets = 0 if problem.from_data else np.maximum(features, rounding(problem.constraints))
         return cls(problem.dtype, features, targets)
@@ -78,7 +78,7 @@ class ScaledProblem:
     samples: Array | None
 
     @classmethod
-    def of(cls, problem: Problem, precision: Precision | None = None) -> "ScaledProblem":
+    def of(cls, problem: Problem, precision: Precision | None = None) -> ScaledProblem:
         given = problem.conditioned()
         model, scale = given.model.rescaled()
         precision = precision or Precision.of(problem)

@@ -69,7 +69,7 @@ class Trial(NamedTuple):
         at: Expansion,
         now: Optimality,
         allowed: Array,
-    ) -> "Trial":
+    ) -> Trial:
         d, penalty = search.direction, problem.constraints.variance
         first, gain = search.dual == -jnp.inf, now.dual - search.dual
         mean, softness, soft_part, noise, allowance, faults, misses = totals(
