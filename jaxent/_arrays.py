@@ -95,18 +95,10 @@ def diagonal(matrix: Array) -> jax.Array:
 
 
 def row_sums(table: Array) -> jax.Array:
-    """`table.sum(1, keepdims=True)`, for a sum that is then combined with its own table."""
+    """`table.sum(1, keepdims=True)`."""
     if table.shape[1] <= 8 and len(table) >= 1000:  # XLA's own sum over a short axis is slow
         return functools.reduce(jnp.add, jnp.split(table, table.shape[1], axis=1))
-    return unfused(table.sum(1, keepdims=True))
-
-
-def unfused(sums: Array) -> jax.Array:
-    """The same sums, behind a selection that XLA cannot fuse through, in derivatives too.
-
-    On a CPU, jaxlib 0.10.2 miscompiles a batched float32 `x - (p * x).sum(...)` that it fuses.
-    """
-    return sums if sums.dtype == np.float64 else jnp.where(jnp.isnan(sums), jnp.nan, sums)
+    return table.sum(1, keepdims=True)
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:

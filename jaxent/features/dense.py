@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxent._arrays import HIGHEST, Array, dot, namespace, pytree, static, unfused
+from jaxent._arrays import HIGHEST, Array, dot, namespace, pytree, static
 from jaxent._blocks import all_blocks, grouped, row_sample, sum_over_blocks, sum_over_groups
 from jaxent._compiled import compiled
 from jaxent._float64 import joined, loses_digits, remainder, widen
@@ -136,7 +136,7 @@ class Dense(FeatureMap):
     def deviations(self, shares: Array, probs: Array) -> jax.Array:
         """√(p̃(x) P) · (f − E f), flat over the rows: its Gram matrix is the covariance."""
         matrix = self.matrix.reshape(*probs.shape, self.size)
-        means = unfused((probs[..., None] * matrix).sum(1, keepdims=True))
+        means = (probs[..., None] * matrix).sum(1, keepdims=True)
         root = jnp.sqrt(shares[:, None] * probs)
         return (root[..., None] * (matrix - means)).reshape(-1, self.size)
 
@@ -151,7 +151,7 @@ class Dense(FeatureMap):
                 )
 
             return sum_over_blocks(contexts, self.values.reshape(len(probs), -1), shares, probs)
-        means = unfused(self.moments(probs[0]))
+        means = self.moments(probs[0])
 
         def outcomes(fresh: Array, values: Array, probs: Array) -> jax.Array:
             block = dataclasses.replace(self, values=values)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from jaxent._arrays import Array, Logits, unfused
+from jaxent._arrays import Array, Logits
 from jaxent.information._exact import Given, support_of, underflow_level, values_of
 
 Axes = tuple[int, ...]
@@ -56,7 +56,7 @@ def _weigh(given: Given, axes: Axes) -> _Weights:
 
 def _sum(terms: Array, axes: Axes) -> Array:
     # Fused with the arithmetic that follows, a sum over many members is six times slower on a CPU.
-    return unfused(terms.sum(axes))
+    return terms.sum(axes)
 
 
 def _mean(weights: _Weights, values: Array, axes: Axes) -> Array:
