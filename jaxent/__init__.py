@@ -4,6 +4,7 @@ from jaxent import datasets, features
 from jaxent._arrays import Logits
 from jaxent.constraints import Constraints, at_least, at_most, between, equal
 from jaxent.constructors import (
+    chain_problem,
     classification_problem,
     conditional_problem,
     family_problem,
@@ -82,6 +83,7 @@ __all__ = [
     "at_least",
     "at_most",
     "between",
+    "chain_problem",
     "classification_problem",
     "conditional_entropy",
     "conditional_mutual_information",

@@ -21,6 +21,7 @@ from jaxent.inputs.labels import columns_of
 from jaxent.inputs.matching import Axis, require_rows, row_index
 from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
+from jaxent.sequence_problem import ChainProblem
 from jaxent.table_problem import TableProblem, require_table
 
 
@@ -45,13 +46,22 @@ def _table(probs: Any, problem: TableProblem) -> Array:
 
 
 def _of_weights(formula: Callable[[Array, Any], jax.Array]) -> Callable[[Any, Problem], jax.Array]:
-    """Compile a formula, and let it take the weights in any form."""
-    program, of_tables = compiled(formula), formula.__annotations__["problem"] is TableProblem
+    """Compile a formula, and let it take the weights in any form.
+
+    A problem that lists no outcomes may have its own, as a method of the same name.
+    """
+    name, of_tables = formula.__name__, formula.__annotations__["problem"] is TableProblem
+
+    @compiled
+    @functools.wraps(formula)
+    def program(weights: Array, problem: Problem) -> jax.Array:
+        if hasattr(problem, name):
+            return getattr(problem, name)(weights)
+        return formula(weights, require_table(problem, name) if of_tables else problem)
 
     @on_automatic_axes
     @functools.wraps(formula)
     def piece(weights: Any, problem: Problem) -> jax.Array:
-        problem = require_table(problem, formula.__name__) if of_tables else problem
         return program(flat_weights(weights, problem), problem)
 
     return piece
@@ -93,7 +103,7 @@ def log_probs(weights: Array, problem: TableProblem) -> jax.Array:
 def probs(weights: Array, problem: TableProblem) -> jax.Array:
     """P_w(y|x) = q(y|x)·exp(w·f(x, y)) / Z_w(x): `[n]` or `[N, Y]`.
 
-    For new data, use `predict`.
+    A chain gives each token's marginals, `[tokens, K]`. For new data, use `predict`.
 
     >>> import jaxent
     >>> print(jaxent.probs([0.0], jaxent.moment_problem([0, 1], prior=[1, 3])))
@@ -106,7 +116,8 @@ def probs(weights: Array, problem: TableProblem) -> jax.Array:
 def log_partition(weights: Array, problem: Problem) -> jax.Array:
     """log Z_w(x) = log Σ_y q(y|x)·exp(w·f(x, y)): a scalar, or `[N]` for a conditional problem.
 
-    The sets of a long table are in the sorted order of their ids. A family gives its own function.
+    The sets of a long table are in the sorted order of their ids. A chain gives one for each
+    sequence, and a family its own function.
     """
     if not isinstance(problem, TableProblem):
         return problem.model.log_partition(weights)
@@ -197,6 +208,8 @@ def empirical_distribution(problem: Problem) -> jax.Array:
 @compiled
 def context_shares(problem: Problem) -> jax.Array:
     """p̃(x): each context's share of the total weight, `[N]`."""
+    if isinstance(problem, ChainProblem):
+        return problem.shares
     return require_table(problem, "context_shares").shares
 
 
@@ -204,6 +217,8 @@ def context_shares(problem: Problem) -> jax.Array:
 @compiled
 def empirical_moments(problem: Problem) -> jax.Array:
     """Σ p̃(x, y)·f(x, y): the observed means of the features, shaped like the weights."""
+    if isinstance(problem, ChainProblem):
+        return problem.empirical_moments()
     problem = require_table(problem, "empirical_moments")
     observed = problem.features.moments(problem.joint.ravel())
     return (observed + problem.mean_offset).reshape(problem.weight_shape)

@@ -35,8 +35,8 @@ class Conditioned(NamedTuple):
 class Problem:
     """A model and constraints on its moments: an immutable pytree.
 
-    Build one with `moment_problem`, `conditional_problem`, `classification_problem` or
-    `family_problem`.
+    Build one with `moment_problem`, `conditional_problem`, `classification_problem`,
+    `chain_problem` or `family_problem`.
 
     Attributes:
         model: What gives the log-partition function.
@@ -51,6 +51,7 @@ class Problem:
     weight_shape: tuple[int, ...]
     names: tuple[str, ...]
     from_data = False  # whether the targets are observed means, which some distribution has
+    prefers_secants = False  # whether a gradient costs so much that products do not pay
     placement: jax.sharding.NamedSharding | None = None  # the rows' place on an explicit mesh
 
     @property
@@ -139,3 +140,8 @@ class Problem:
 
 def or_one(keep: Array, leaf: Array) -> Array:
     return jnp.where(keep, leaf, 1) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+
+def normalised(counts: jax.Array) -> jax.Array:
+    counts = counts / jax.lax.stop_gradient(counts.max())  # or the total could overflow
+    return counts / counts.sum()

@@ -17,7 +17,7 @@ from jaxent.features.crossed import Crossed
 from jaxent.features.per_feature import FeatureOrder
 from jaxent.inputs.meshes import count_devices
 from jaxent.models.table import Table
-from jaxent.problem import Conditioned, Problem, or_one
+from jaxent.problem import Conditioned, Problem, normalised, or_one
 
 _MOST_PADDED = 2**20  # multiplications in the scores; beyond them, the copy would show in the time
 
@@ -132,7 +132,7 @@ class TableProblem(Problem):
         """p̃(x): `[N]`."""
         if self.sample_weight is None and (self.observed is None or self.observed.ndim == 1):
             return jnp.full(self.shape[0], 1 / self.shape[0], self.dtype)
-        return _normalised(self.context_counts)
+        return normalised(self.context_counts)
 
     @property
     def joint(self) -> jax.Array:
@@ -141,7 +141,7 @@ class TableProblem(Problem):
             return self.shares[:, None] * (
                 self.observed[:, None] == np.arange(self.shape[1], dtype=np.int32)
             )
-        return _normalised(self.counts)
+        return normalised(self.counts)
 
     @property
     def mean_offset(self) -> jax.Array:
@@ -334,8 +334,3 @@ def _with_anchor(moments: Array, anchor: Array | None) -> Array:
         return moments
     table = moments.reshape(len(anchor) + 1, -1)
     return (table + jnp.append(anchor, 0)[:, None] * table[-1]).ravel()
-
-
-def _normalised(counts: jax.Array) -> jax.Array:
-    counts = counts / jax.lax.stop_gradient(counts.max())  # or the total could overflow
-    return counts / counts.sum()

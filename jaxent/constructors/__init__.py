@@ -1,8 +1,15 @@
 """The ways to state a problem, one in each file. Data is converted and checked here, once."""
 
+from jaxent.constructors.chain import chain_problem
 from jaxent.constructors.classification import classification_problem
 from jaxent.constructors.conditional import conditional_problem
 from jaxent.constructors.family import family_problem
 from jaxent.constructors.moment import moment_problem
 
-__all__ = ["classification_problem", "conditional_problem", "family_problem", "moment_problem"]
+__all__ = [
+    "chain_problem",
+    "classification_problem",
+    "conditional_problem",
+    "family_problem",
+    "moment_problem",
+]

@@ -67,8 +67,8 @@ def classification_problem(
     >>> print(jaxent.predict(jaxent.solve(problem), problem, [[4]]).round(2))
     [[0.13 0.87]]
     """
-    observed, classes = _classes(y, n_classes)
-    with reworded("^features", "X"):
+    observed, classes = read_classes(y, n_classes, "classification_problem")
+    with reworded("^(features|dicts)", "X"):
         inputs = as_map(X)
     features = cross(inputs, len(classes), intercept, _reference(reference_class, classes, y))
     features = dataclasses.replace(features, classes=tuple(classes))
@@ -102,11 +102,11 @@ def _parts(anchor: Array, dtype: np.dtype) -> Array:
     return rounded[None] if lost is None else np.stack([rounded, lost])
 
 
-def _classes(y: Any, n_classes: int | None) -> tuple[Array | None, Sequence]:
+def read_classes(y: Any, n_classes: int | None, caller: str) -> tuple[Array | None, Sequence]:
     """Labels as indices, or soft labels; and the classes."""
     if y is None:
         if n_classes is None:
-            raise ValueError("Without y, classification_problem needs n_classes.")
+            raise ValueError(f"Without y, {caller} needs n_classes.")
         return None, range(n_classes)
     labels = y if frames.is_frame(y) or is_sparse(y) else as_categories(y)
     if shape_of(labels)[1:] == (1,):

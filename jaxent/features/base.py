@@ -179,6 +179,14 @@ def bernoulli_variances(shares: Array, probs: Array) -> jax.Array:
     return shares[:, None] * probs * jnp.where(top, rest, 1 - probs)
 
 
+def balanced(change: Array, probs: Array) -> jax.Array:
+    """Make each row sum to zero at its dominant outcome, where 1 − P has lost its digits."""
+    if probs.dtype == np.float32:  # which is only for rough work
+        return change
+    top = probs > 0.75
+    return jnp.where(top, -row_sums(jnp.where(top, 0, change)), change)
+
+
 def padded_rows(array: Array | None, rows: int, count: int) -> Array | None:
     """An array that is flat over so many rows, with the first repeated up to `count`."""
     if array is None:

@@ -12,6 +12,7 @@ from jaxent.features.categorical import Categorical, Levels, categorical
 from jaxent.features.combined import Concatenation, as_map, cross, require_same_rows
 from jaxent.features.crossed import Crossed
 from jaxent.features.dense import Dense, dense_view
+from jaxent.features.dicts import Attributes, Vocabulary, read_dicts
 from jaxent.features.functions import Evaluated, from_functions
 from jaxent.features.margins import Margins
 from jaxent.features.selection import Columns, Rows
@@ -69,16 +70,21 @@ def _picked(new: Any, *headers: Labels | None) -> Any:
     return new if places is None else frames.select(new, places)
 
 
+@coded.register(Attributes)
 @coded.register(Dense)
 @coded.register(Sparse)
-def _(fitted: Dense | Sparse, new: Any, grouped: bool) -> FeatureMap:
+def _(fitted: Attributes | Dense | Sparse, new: Any, grouped: bool) -> FeatureMap:
+    if isinstance(fitted.labels, Vocabulary) and not is_sparse(new) and not frames.is_frame(new):
+        if isinstance(new, Attributes):
+            return new.in_vocabulary(fitted.labels)
+        if not isinstance(new, FeatureMap):
+            return read_dicts(new, fitted.labels)
     if isinstance(new, FeatureMap):
         if isinstance(new, Dense) and new.long:
             _require_outcomes(fitted, new)
         return _by_name(fitted, new)
-    long = (
-        fitted.long if isinstance(fitted, Dense) else len(fitted.rows) == 2 and not fitted.grouped
-    )
+    long = isinstance(fitted, Sparse) and len(fitted.rows) == 2 and not fitted.grouped
+    long = fitted.long if isinstance(fitted, Dense) else long
     n_outcomes = fitted.rows[1] if long and not grouped else None
     if is_sparse(new):
         return _by_name(fitted, sparse(new, n_outcomes=n_outcomes))

@@ -13,6 +13,7 @@ from jaxent._arrays import Array, pytree
 from jaxent.features.base import Entrywise, FeatureMap, Offsets
 from jaxent.features.crossed import Crossed
 from jaxent.features.dense import dense, dense_view
+from jaxent.features.dicts import from_dicts, is_dicts
 from jaxent.features.sparse import Sparse, sparse
 from jaxent.inputs.arrays import is_sparse
 from jaxent.inputs.labels import Labels
@@ -25,11 +26,13 @@ def as_map(features: Any) -> FeatureMap:
     """The map may be on the caller's own memory until it is `prepared`."""
     if isinstance(features, FeatureMap):
         return features
+    if is_dicts(features):
+        return from_dicts(features)
     return sparse(features) if is_sparse(features) else dense_view(features)
 
 
 def _own_map(features: Any) -> FeatureMap:
-    is_dense = not (isinstance(features, FeatureMap) or is_sparse(features))
+    is_dense = not (isinstance(features, FeatureMap) or is_sparse(features) or is_dicts(features))
     return dense(features) if is_dense else as_map(features)
 
 

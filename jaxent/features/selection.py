@@ -12,6 +12,7 @@ from jaxent.features.base import Entrywise, FeatureMap, Offsets
 from jaxent.features.categorical import Categorical
 from jaxent.features.combined import Concatenation
 from jaxent.features.dense import Dense
+from jaxent.features.dicts import Attributes
 from jaxent.features.sparse import Sparse, sparse
 from jaxent.inputs.labels import Labels
 
@@ -38,9 +39,15 @@ def _(features: Categorical, rows: np.ndarray) -> FeatureMap:
 def _(features: Sparse, rows: np.ndarray) -> FeatureMap:
     if features.sharding is not None or not isinstance(features.by_row.values, np.ndarray):
         return Rows(features, rows.ravel(), rows.shape)
+    width = rows.shape[1] if rows.ndim > 1 else None
     # Built afresh, so that its columns are checked for offsets that differ from set to set.
-    taken = sparse(features.by_row.to_csr(features.size)[rows.ravel()], n_outcomes=rows.shape[1])
+    taken = sparse(features.by_row.to_csr(features.size)[rows.ravel()], n_outcomes=width)
     return dataclasses.replace(taken, labels=features.labels, grouped=True)
+
+
+@take_rows.register
+def _(features: Attributes, rows: np.ndarray) -> FeatureMap:
+    return take_rows(features.as_sparse(), rows)
 
 
 @take_rows.register

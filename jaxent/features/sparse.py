@@ -8,13 +8,14 @@ from typing import Any, Self
 import jax
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 
 from jaxent._arrays import Array, pytree, static
 from jaxent._blocks import grouped, ungrouped
 from jaxent._float64 import rounding
 from jaxent.features.base import Entrywise, FeatureMap, Offsets, as_names, is_offset, shape_of_rows
 from jaxent.features.pieces import Pieces, cut
+from jaxent.inputs import meshes
 from jaxent.inputs.arrays import is_sparse
 from jaxent.inputs.labels import Labels
 
@@ -151,12 +152,8 @@ def _alone(array: np.ndarray) -> np.ndarray:
 
 
 def _sharded(csr: Any, rows: tuple[int, ...], names: Any, sharding: Any) -> Sparse:
-    if not isinstance(sharding, NamedSharding) or any(sharding.spec[1:]):
-        raise ValueError(f"sharding must be a NamedSharding of the rows alone, not {sharding}.")
-    mesh: Any = sharding.mesh
-    mesh = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
-    sharding = NamedSharding(mesh, jax.P(*sharding.spec[:1]))
-    total = mesh.size // sharding.shard_shape((mesh.size,))[0]
+    sharding = meshes.of_rows(None, sharding)
+    total = meshes.count_parts(sharding)
     own = len(
         {index[0].start for index in sharding.addressable_devices_indices_map((total,)).values()}
     )

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxent._packed import Packed
-from jaxent.fitting.fit import Options, Task, burst
+from jaxent.fitting.fit import Options, Task, burst, conclude, long_burst
 from jaxent.fitting.solution import Solution
 from jaxent.solvers.loop import DRAFT, EXACT, History
 
@@ -26,14 +26,21 @@ def fit_in_bursts(options: Options, task: Task) -> Solution:
     task = task._replace(problem=problem)
     # The exact passes of a large problem are compiled only if the rough ones leave it unsettled.
     length, status = 1.0, DRAFT
+    many = problem.prefers_secants
     with jax.enable_x64(True):
-        state = (_kept_blank if problem.size <= 32 else Options.blank)(options, problem.size)
+        small = problem.size <= 32 and not many
+        state = (_kept_blank if small else Options.blank)(options, problem.size)
+        task = jax.device_put(task) if many else task
         while status < 0:
             start = time.perf_counter()
-            solution, state = burst(options, status != EXACT, task, state, length)
-            status = int(np.asarray(solution.status))
+            if many:
+                reached, state = long_burst(options, status != EXACT, task, state, length)
+            else:
+                solution, state = burst(options, status != EXACT, task, state, length)
+            status = int(np.asarray(reached if many else solution.status))
             # A burst that compiled took long, and the next few make up for it.
             length *= min(max(_SECONDS / (time.perf_counter() - start), 0.5), 4)
+        solution = conclude(task, state) if many else solution
     if unpad is not None:
         solution = dataclasses.replace(solution, probs=unpad(solution.probs))
     if solution.history is not None:

@@ -88,22 +88,35 @@ def fit(options: Options, task: Task) -> Solution:
     return dataclasses.replace(found, **results._asdict(), history=history)
 
 
+def _advanced(options: Options, rough: bool, task: Task, state: Packed, length: Array) -> Packed:
+    precision, task = Precision.of(task.problem), widen(task)
+    stages = (DRAFT, ROUGH) if rough else (EXACT,)
+    return _run(options, precision, task, _start(options, task, state), stages, length)
+
+
+def _solution(task: Task, state: Packed) -> Solution:
+    return _finish(widen(task), Precision.of(task.problem), state)[0]
+
+
 @functools.partial(compiled, size=4, static_argnums=(0, 1))
 def burst(
     options: Options, rough: bool, task: Task, state: Packed, length: Array
 ) -> tuple[Solution, Packed]:
     """Go on from `state` for about `length` half seconds. It needs x64, and gives any status."""
-    precision = Precision.of(task.problem)
-    task = widen(task)
-    state = _run(
-        options,
-        precision,
-        task,
-        _start(options, task, state),
-        (DRAFT, ROUGH) if rough else (EXACT,),
-        length,
-    )
-    return _finish(task, precision, state)[0], state
+    state = _advanced(options, rough, task, state, length)
+    return _solution(task, state), state
+
+
+@functools.partial(compiled, size=3, static_argnums=(0, 1), donate_argnums=3)
+def long_burst(
+    options: Options, rough: bool, task: Task, state: Packed, length: Array
+) -> tuple[Array, Packed]:
+    """One of many: it overwrites `state`, and gives the status alone. `conclude` does the rest."""
+    state = _advanced(options, rough, task, state, length)
+    return state.unpacked().status, state
+
+
+conclude = compiled(_solution)
 
 
 def _start(options: Options, task: Task, state: Packed) -> Packed:

@@ -57,12 +57,13 @@ def solve(
     It works eagerly and under `jit`, `vmap` and `grad`.
 
     Args:
-        problem: From `moment_problem`, `conditional_problem`, `classification_problem` or
-            `family_problem`.
+        problem: From `moment_problem`, `conditional_problem`, `classification_problem`,
+            `chain_problem` or `family_problem`.
         solver: `Newton()`, `GIS()`, `IIS()` or any optax optimiser.
         tol: The largest miss allowed in any moment, in its fitted standard deviations. By default
             1e-10 in float64 and 1e-5 in float32. A large fit with an `l2` on every weight but the
-            intercept stops once its probabilities are right to 1e-4.
+            intercept stops once its probabilities are right to 1e-4, and a large penalised chain
+            once its objective is to 1e-6.
         max_steps: By default 2,000 for Newton, 20,000 for optax and 200,000 for iterative scaling.
         init: Weights to start from. By default zeros.
         throw: If there is no answer, raise `SolveError`, or give NaN when traced. An eager
@@ -79,7 +80,7 @@ def solve(
     """
     if not isinstance(problem, Problem):
         raise TypeError(f"solve takes a Problem first, not {type(problem).__name__}.")
-    method = solver if isinstance(solver, Method) else Optax(solver)
+    method = solver.chosen_for(problem) if isinstance(solver, Method) else Optax(solver)
     if not isinstance(solver, Newton):
         problem = _for_equalities_only(problem, solver)
     if init is not None:

@@ -48,3 +48,32 @@ def retyped(array: Any, mesh: Any, spec: PartitionSpec) -> Any:
     if not isinstance(placed, NamedSharding):  # it was made from no sharded input
         return jax.device_put(np.asarray(array))
     return jax.device_put(array, placed.update(mesh=placed.mesh.update(axis_types=mesh.axis_types)))
+
+
+def of_rows(data: Any, given: Any) -> NamedSharding | None:
+    """Where rows are to lie, on automatic axes: as `given`, or over the mesh that `data` is on."""
+    given = given or getattr(data, "sharding", None)
+    if given is None:
+        if count_devices(data) == 1:
+            return None
+        leaves = [x for x in jax.tree.leaves(data) if count_devices(x) > 1]
+        traced = isinstance(leaves[0], jax.core.Tracer)
+        mesh = (jax.typeof(leaves[0]) if traced else leaves[0]).sharding.mesh
+        given = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    if not isinstance(given, NamedSharding) or any(given.spec[1:]):
+        raise ValueError(f"sharding must be a NamedSharding of the rows alone, not {given}.")
+    mesh = given.mesh.update(axis_types=(AxisType.Auto,) * len(given.mesh.axis_names))
+    return NamedSharding(mesh, PartitionSpec(*given.spec[:1]))
+
+
+def count_parts(sharding: NamedSharding | None) -> int:
+    """Into how many parts it cuts the rows."""
+    size = 1 if sharding is None else sharding.mesh.size
+    return size if sharding is None else size // sharding.shard_shape((size,))[0]
+
+
+def placed(tree: Any, sharding: NamedSharding) -> Any:
+    """Arrays, sharded along their first axis."""
+    if isinstance(sharding.mesh, jax.sharding.Mesh):
+        return jax.device_put(tree, sharding)
+    return jax.lax.with_sharding_constraint(tree, sharding)

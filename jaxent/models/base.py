@@ -25,6 +25,7 @@ class Expansion:
         covariance: ∇²A, if it was asked for as a matrix.
         ridge: The rounding error of its diagonal, where that is more than the variance's own.
         blur: The rounding error of the scores, where it is more than that of the weights.
+        log_z_noise: The rounding error of A, where that is more than its last digits.
         cache: Whatever the model's products need.
     """
 
@@ -36,6 +37,7 @@ class Expansion:
     covariance: Array = None
     ridge: Array = 0.0
     blur: Array | None = None
+    log_z_noise: Array | None = None
     cache: Any = None
 
 
@@ -45,7 +47,7 @@ class Effort(NamedTuple):
     Attributes:
         rough: The curvature may be in float32. A and its gradient are exact.
         draft: Those too may be approximate, as from a sample.
-        reuse: `covariance`, which is that of weights nearby, may stand in for the true one.
+        reuse: `covariance` or `variance`, of weights nearby, may stand in for the true one.
         at_zero: The weights of every member of a sweep are zero.
     """
 
@@ -53,6 +55,7 @@ class Effort(NamedTuple):
     draft: Array = False
     reuse: Array = False
     covariance: Array = None
+    variance: Array = None
     at_zero: Array = False
 
 
@@ -73,6 +76,7 @@ class Model:
     has_rough_pass = has_draft = False  # whether it makes use of these kinds of `Effort`
     drafts_by_sample = False  # so that a draft's A is another function, and not only rounded
     is_large = False  # whether a penalised fit should stop as soon as its probabilities are right
+    stops_by_objective = False  # or, sooner, once its objective is
 
     def log_partition(self, weights: Array) -> jax.Array:
         raise NotImplementedError

@@ -20,7 +20,7 @@ from jaxent._arrays import (
     totals,
 )
 from jaxent._blocks import count_blocks, row_sample, sum_over_blocks
-from jaxent.features.base import FeatureMap
+from jaxent.features.base import FeatureMap, balanced
 from jaxent.inputs.meshes import count_devices
 from jaxent.models.base import (
     FULL_EFFORT,
@@ -110,13 +110,13 @@ class Table(Model):
         """∇A."""
         mass = probs if len(self.features.rows) == 1 else self.shares[:, None] * probs
         if self.joint is not None:
-            mass = _balanced(mass - self.joint, probs)
+            mass = balanced(mass - self.joint, probs)
         return self.features.moments(mass.ravel())
 
     def product(self, probs: Array, vector: Array) -> jax.Array:
         """∇²A times a vector."""
         change = self.shares[:, None] * probs * self.centred_scores(probs, vector)
-        return self.features.moments(_balanced(change, probs).ravel())
+        return self.features.moments(balanced(change, probs).ravel())
 
     def covariance(self, probs: Array, dtype: Any = None) -> jax.Array:
         """∇²A. Dense features multiply it out in `dtype`."""
@@ -384,14 +384,6 @@ class _TableByAutodiff(ByAutodiff):
         return dataclasses.replace(
             at, magnitude=at.magnitude + jnp.sqrt(squares), ridge=at.ridge + 4 * self.eps * squares
         )
-
-
-def _balanced(change: Array, probs: Array) -> jax.Array:
-    """Make each row sum to zero at its dominant outcome, where 1 − P has lost its digits."""
-    if probs.dtype == np.float32:  # which is only for rough work
-        return change
-    top = probs > 0.75
-    return jnp.where(top, -row_sums(jnp.where(top, 0, change)), change)
 
 
 def _mixture(parts: tuple[Array, Array, Array]) -> tuple[jax.Array, jax.Array, jax.Array]:

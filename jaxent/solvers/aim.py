@@ -92,14 +92,17 @@ class Aim(NamedTuple):
         return self.damped > self.slope / 2
 
 
-def take_aim(
-    problem: ScaledProblem,
-    solve: linear.Aimer,
-    at: Expansion,
-    now: Optimality,
-    trial: Trial,
-    asked: Request,
-) -> Aim:
+class System(NamedTuple):
+    """(∇²A + V + ridge)·d = gap, whose solution is the direction. No ridge is less than `floor`."""
+
+    gap: Array
+    ridge: Array
+    floor: Array
+
+
+def system_at(
+    problem: ScaledProblem, at: Expansion, now: Optimality, trial: Trial, asked: Request
+) -> System:
     penalty = problem.constraints.variance
     # A feature that can no longer move is left alone if its target is met to rounding.
     constant = (at.variance <= now.allowance * at.magnitude / 4) & (penalty == 0)
@@ -108,9 +111,21 @@ def take_aim(
     gap = jnp.where(frozen | ~trial.rose | (trial.met & asked.bounded), 0, now.gap)
     floor = at.ridge + frozen * at.magnitude**2
     floor += (10 * now.noise) ** 2 + (EPS * gap) ** 2 + TINY  # where a variance has vanished
-    ridge = floor + asked.ridge * at.variance
-    vector = solve(at, gap, ridge, asked.forcing, asked.rough)
+    return System(gap, floor + asked.ridge * at.variance, floor)
 
+
+def take_aim(
+    problem: ScaledProblem,
+    solve: linear.Aimer,
+    at: Expansion,
+    now: Optimality,
+    trial: Trial,
+    asked: Request,
+    system: System,
+    vector: Array,
+) -> Aim:
+    """What is known of `vector`, which solves the system."""
+    (gap, ridge, floor), penalty = system, problem.constraints.variance
     size = jnp.abs(vector)
     slope, damped, mean, softness, noise, allowance, excused, rounded = totals(
         vector * gap,

@@ -182,7 +182,7 @@ def conjugate_gradients(
     return x, jnp.sqrt(jnp.where(initial > 0, size / initial, 0))
 
 
-def _orthant(weights: Array, gap: Array, has_kink: Array) -> jax.Array:
+def orthant(weights: Array, gap: Array, has_kink: Array) -> jax.Array:
     """The sign that each weight must keep during a step; zero if it has no kink or stays put."""
     return jnp.where(has_kink, jnp.sign(jnp.where(weights == 0, gap, weights)), 0)
 
@@ -200,7 +200,7 @@ def step_within_orthant(
     Each round solves for the free weights and follows the solution, holding at exactly zero those
     that reach it. If that does not pay, it goes less far: up to the first such weight always does.
     """
-    sign = _orthant(weights, gap, has_kink)
+    sign = orthant(weights, gap, has_kink)
 
     def advance(state: tuple) -> tuple:
         step, gradient, free, _, count = state

@@ -13,6 +13,7 @@ import numpy as np
 from jaxent._arrays import Array, pytree, replaced_if
 from jaxent._packed import Packed
 from jaxent.models.base import Effort
+from jaxent.problem import Problem
 from jaxent.solvers.scaled import MOST_BLUR, Optimality, ScaledProblem
 
 
@@ -119,6 +120,10 @@ class Method:
     max_steps: ClassVar[int]  # by default
     first_notes: ClassVar[Any] = ()
 
+    def chosen_for(self, problem: Problem) -> Method:
+        """With any choice made that the form of its memory depends on."""
+        return self
+
     def prepared(self, problem: ScaledProblem, shared: bool) -> ScaledProblem:
         return problem
 
@@ -204,10 +209,12 @@ def _handed_on(search: Search, effort: Effort, first_notes: Any, sampled: bool) 
     """Leave a verdict that is not to be trusted to the next stage, which starts afresh.
 
     A draft only finds a start, and a sample's is dropped if it fails. Rough passes can only
-    succeed: after any other verdict, exact ones evaluate the same weights again.
+    succeed or run out of steps: after any other verdict, exact ones evaluate the same weights again.
     """
     failed = search.status > Status.CONVERGED
-    ends = (effort.draft & (search.status >= 0)) | (effort.rough & failed)
+    ends = (effort.draft & (search.status >= 0)) | (
+        effort.rough & failed & (search.status != Status.MAX_STEPS)
+    )
     afresh = {
         "status": jnp.where(effort.draft, float(ROUGH), float(EXACT)),
         "steps": jnp.where(effort.draft & sampled, -1, search.steps - failed.astype(float)),

@@ -5,19 +5,21 @@ enough, the next iteration tries a shorter step; there is no other line search.
 """
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxent._arrays import Array, replaced_if
+from jaxent._arrays import Array, either, replaced_if
 from jaxent.models.base import Effort, Expansion
+from jaxent.problem import Problem
 from jaxent.solvers import linear
-from jaxent.solvers.aim import Aim, Request, take_aim
+from jaxent.solvers.aim import Aim, Request, System, system_at, take_aim
 from jaxent.solvers.control import FIRST_TRUST, Control
 from jaxent.solvers.loop import Evidence, Method, Search, Step
 from jaxent.solvers.scaled import TINY, ScaledProblem
+from jaxent.solvers.secants import Secants
 from jaxent.solvers.stopping import Tolerance
 from jaxent.solvers.trial import NO_FACE, ON_FACE, Direction, Trial
 
@@ -28,7 +30,9 @@ _MOST_RIDGE = 1e-4  # a covariance that needs more to be factored is not semidef
 _MOST_IDLE = 16  # accepted steps in a row that bring nothing
 _DRAFTED = 5e-5  # a slope from which one more step ends a draft
 _HOPELESS = 1e3  # a slope that says the targets are far out, or out of reach
-_MOST_ROUGH, _MOST_INEXACT = 12, 60  # rough steps with a matrix, and with conjugate gradients
+_MOST_STEPS = {True: 12, False: 60}  # rough ones with a matrix, and without
+_RENEWAL = 8  # secants, after which the variances are found again
+_SHORTEST = 1e-8  # of a direction; if less of it does not raise Ψ, the secants have misled
 _MOST_KEPT = 256  # weights whose covariance is carried from step to step
 
 
@@ -42,15 +46,22 @@ class Newton(Method):
             and factors the covariance of the features, and `"cg"`, which is preconditioned
             conjugate gradients with no matrix. `"autodiff"` forms it by differentiating the
             log-partition function, and uses no fast path. A matrix is refused beyond 8,192 weights.
+            `"lbfgs"`, which large chains get, learns it from the last steps. Conjugate gradients
+            finish what that leaves unsettled, and solve small problems alone.
     """
 
-    hessian: Literal["auto", "exact", "cg", "autodiff"] = "auto"
+    hessian: Literal["auto", "exact", "cg", "lbfgs", "autodiff"] = "auto"
     max_steps = 2000
     first_notes = Direction(), Control()
 
     def __post_init__(self) -> None:
-        if self.hessian not in ("auto", "exact", "cg", "autodiff"):
-            raise ValueError(f"hessian must be auto, exact, cg or autodiff, not {self.hessian!r}.")
+        if self.hessian not in ("auto", "exact", "cg", "lbfgs", "autodiff"):
+            raise ValueError(
+                f"hessian must be auto, exact, cg, lbfgs or autodiff, not {self.hessian!r}."
+            )
+
+    def chosen_for(self, problem: Problem) -> Newton:
+        return Newton("lbfgs") if self.hessian == "auto" and problem.prefers_secants else self
 
     def uses_matrix(self, problem: ScaledProblem) -> bool:
         if self.hessian in ("exact", "autodiff") and problem.size > MAX_HESSIAN:
@@ -60,7 +71,7 @@ class Newton(Method):
             )
         if self.hessian == "auto":
             return problem.model.prefers_matrix(problem.size)
-        return self.hessian != "cg"
+        return self.hessian not in ("cg", "lbfgs")
 
     def prepared(self, problem: ScaledProblem, shared: bool) -> ScaledProblem:
         if self.hessian == "autodiff":
@@ -68,8 +79,13 @@ class Newton(Method):
         model = problem.model.prepared(self.uses_matrix(problem), shared)
         return dataclasses.replace(problem, model=model)
 
-    def blank_memory(self, size: int) -> np.ndarray | None:
+    def blank_memory(self, size: int) -> Secants | np.ndarray | None:
+        if self.hessian == "lbfgs":
+            return Secants.blank(size)
         return np.zeros((size, size)) if size <= _MOST_KEPT else None
+
+    def first_memory(self, problem: ScaledProblem, weights: Array) -> Secants | None:
+        return Secants.blank(problem.size) if self.hessian == "lbfgs" else None
 
     def stepper(self, problem: ScaledProblem, tol: Array | None) -> Step:
         return NewtonStep(problem, tol, self.uses_matrix(problem))
@@ -91,6 +107,7 @@ class NewtonStep:
 
     def __call__(self, search: Search, effort: Effort) -> tuple[Search, Evidence]:
         problem, tolerance, (last, control) = self.problem, self.tolerance, search.notes
+        by_secants = isinstance(search.memory, Secants)
 
         # Take the step, and judge it.
         at = self._at_trial_point(search, control, effort)
@@ -110,7 +127,9 @@ class NewtonStep:
             bounded=tolerance.bounded,
             rough=effort.rough,
         )
-        aim = take_aim(problem, self.solve, at, now, trial, request)
+        system = system_at(problem, at, now, trial, request)
+        vector, search = self._direction(search, at, trial, system, request)
+        aim = take_aim(problem, self.solve, at, now, trial, request, system, vector)
 
         # Move there, or stay and try something else.
         factored = (aim.slope >= 0) & (aim.slope < jnp.inf)
@@ -123,7 +142,8 @@ class NewtonStep:
             notes=(last, control.after_failure(last, trial, retry)),
         )
         # A draft's last step needs no check, as the next pass evaluates it anyway.
-        drafted = effort.draft & accepted & (aim.slope < _DRAFTED)
+        drafted = effort.draft & accepted & (aim.slope < _DRAFTED) & (not by_secants)
+        kept = {"memory": at.covariance} if self._remembers(search) else {}
         after = replaced_if(
             accepted,
             stayed,
@@ -134,14 +154,18 @@ class NewtonStep:
             dual=now.dual,
             residual=now.residual,
             notes=(aim.direction, control.after_success(last, trial, aim, least_damping)),
-            memory=at.covariance if self._remembers(search) else search.memory,
+            **kept,
         )
 
         # Look for a verdict.
         control = after.notes[1]
         idle = control.idle_steps >= _MOST_IDLE
         ended = accepted & tolerance.is_reached(trial, last, aim, effort.rough, idle)
-        unusual = effort.rough & self._is_unusual(search.steps, control, last, trial, aim, accepted)
+        if by_secants:
+            close, mark = tolerance.is_close(now, search.memory, effort.draft, accepted)
+            after = after._replace(memory=after.memory._replace(mark=mark))
+            drafted, ended = ended | close, ended | close
+        unusual = effort.rough & self._is_unusual(search, control, trial, aim, accepted)
         return after, Evidence(
             solved=jnp.where(effort.draft, drafted, ended & aim.sharp),
             refuted=aim.refuted,
@@ -149,6 +173,22 @@ class NewtonStep:
             invalid=trial.is_start & ~accepted & ~retry,
             on_face=trial.face == ON_FACE,
         )
+
+    def _direction(
+        self, search: Search, at: Expansion, trial: Trial, system: System, asked: Request
+    ) -> tuple[Array, Search]:
+        def solved() -> tuple[Array, Any]:
+            return self.solve(at, system.gap, system.ridge, asked.forcing, asked.rough), secants
+
+        def learnt() -> tuple[Array, Secants]:
+            move = at.weights - search.weights
+            fall = at.mean - search.mean + self.problem.constraints.variance * move
+            step = move, fall, trial.rose & ~trial.is_start
+            return secants.aimed(self.problem, at, system.gap, system.ridge, step)
+
+        secants = search.memory
+        vector, memory = either(isinstance(secants, Secants) and asked.rough, learnt, solved)
+        return vector, search._replace(memory=memory)
 
     def _remembers(self, search: Search) -> bool:
         return self.matrix and self.problem.model.has_rough_pass and search.memory is not None
@@ -159,13 +199,20 @@ class NewtonStep:
         if self._remembers(search):
             reuse = effort.rough & (control.reuse > 0)
             effort = effort._replace(reuse=reuse, covariance=search.memory)
+        elif isinstance(search.memory, Secants) and effort.rough is not False:
+            count = search.memory.count  # the variances change fastest at first
+            stale = (count < _RENEWAL / 2) | (count % _RENEWAL == 0)
+            effort = effort._replace(reuse=effort.rough & ~stale, variance=search.variance)
         return self.problem.model.expand(jnp.where(crossed, 0, weights), self.matrix, effort)
 
     def _is_unusual(
-        self, steps: Array, control: Control, last: Direction, trial: Trial, aim: Aim, moved: Array
+        self, search: Search, control: Control, trial: Trial, aim: Aim, moved: Array
     ) -> Array:
         """Whether rough passes should leave this problem to exact ones."""
-        slow = steps + 1 >= (_MOST_ROUGH if self.matrix else _MOST_INEXACT)
+        last, slow = search.notes[0], search.steps + 1 >= _MOST_STEPS[self.matrix]
+        if isinstance(search.memory, Secants):  # whose steps are many, and whose slopes are uneven
+            lost = (control.idle_steps >= _MOST_IDLE / 2) | (~moved & (control.length < _SHORTEST))
+            return lost | (slow & ~self.tolerance.penalised)
         near_face = (trial.face > NO_FACE) & ~self.tolerance.bounded
         receding = aim.slope > jnp.clip(4 * last.slope, FIRST_TRUST, _HOPELESS)
         return slow | (control.idle_steps >= 2) | near_face | (self.matrix & moved & receding)

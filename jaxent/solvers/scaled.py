@@ -127,7 +127,7 @@ class ScaledProblem:
         residual = jnp.maximum(largest - score_noise, 0)
         dual_noise = 2 * reward_noise + 16 * eps * (1 + jnp.abs(at.log_z))
         dual = reward - at.log_z - self.constant
-        dual_noise += 2 * EPS * jnp.abs(dual)
+        dual_noise += 2 * EPS * jnp.abs(dual) + (0 if at.log_z_noise is None else at.log_z_noise)
         return Optimality(
             dual,
             dual_noise,

@@ -1,5 +1,8 @@
 """When Newton's method has arrived. A small gradient is not enough if columns nearly repeat."""
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -8,6 +11,7 @@ from jaxent.solvers import linear
 from jaxent.solvers.aim import Aim
 from jaxent.solvers.loop import default_tol
 from jaxent.solvers.scaled import MOST_BLUR, TINY, Optimality, ScaledProblem
+from jaxent.solvers.secants import Secants
 from jaxent.solvers.trial import MOST_LEFT, NO_FACE, ON_FACE, Direction, Trial
 
 _SWAY = 1e-3  # over √N, the residual that leaves each of N contexts' probabilities within 1e-4
@@ -17,6 +21,8 @@ _AIM = 0.2  # of the gaps allowed; a last solve that aims higher often needs ano
 _BEND = 30  # times its square, the residual that even an exact step may leave
 _COARSEST = 0.4  # the relative error of a solve; a step with more gains little
 _NOTHING = 1e-12  # a slope that moves no probability in its sixth digit
+_OBJECTIVE = 1e-6  # the relative error in Ψ at which a large chain stops
+_LEAST_STILL = 20  # steps
 
 
 class Tolerance:
@@ -24,6 +30,7 @@ class Tolerance:
 
     Attributes:
         bounded: Whether the penalty bounds the error by the gradient, which spares a last solve.
+        penalised: Whether every weight is held by `l2` or by `l1`.
         finest: The least that `tol` may be tightened to.
         distance: That to the optimum which may be left, in the scores' root mean square.
     """
@@ -41,6 +48,9 @@ class Tolerance:
                 self.bounded, jnp.clip(_SWAY * self.per_row, _FINEST, _LOOSEST), self.tol
             )
             self.finest = jnp.where(self.bounded, _FINEST, self.finest)
+        self.by_objective = self.is_loose and model.stops_by_objective
+        constraints = problem.constraints
+        self.penalised = self.bounded | ((self.penalty > 0) | constraints.has_kink).all()
         # Conjugate gradients can underestimate the distance.
         self.distance = jnp.maximum(0 if tol is None else tol, _DISTANCE) / (1 if matrix else 10)
 
@@ -65,6 +75,24 @@ class Tolerance:
         enough = 1 / (jnp.abs(now.gap) / wanted).max()
         useful = jnp.minimum(jnp.sqrt(now.residual), _BEND * now.residual)
         return jnp.fmax(useful, enough).clip(linear.FINEST, _COARSEST)
+
+    def is_close(
+        self, now: Optimality, secants: Secants, draft: Array, accepted: Array
+    ) -> tuple[Array, tuple[Array, Array]]:
+        """Whether Ψ is near enough its maximum to end a draft, or a chain's fit; and a new mark.
+
+        With `l2` on every weight, the duality gap proves it. With `l1` alone there is no useful
+        bound, and Ψ must have all but stood still for the last quarter of the steps.
+        """
+        enough = _OBJECTIVE * jnp.abs(now.dual) * jnp.where(draft, 0.9, 1)
+        duality_gap = jnp.sum(now.gap**2 / jnp.where(now.gap == 0, 1, 2 * self.penalty))
+        rose = accepted & (now.dual > secants.mark[0] + enough / 4)
+        level, since = jax.tree.map(
+            partial(jnp.where, rose), (now.dual, secants.count), secants.mark
+        )
+        still = secants.count - since >= jnp.maximum(secants.count / 4, _LEAST_STILL)
+        close = (duality_gap <= enough) | (still & (draft | (self.penalised & ~self.bounded)))
+        return accepted & close & (draft | self.by_objective), (level, since)
 
     def is_reached(
         self, trial: Trial, last: Direction, aim: Aim, rough: Array, idle: Array
