@@ -10,6 +10,7 @@ from jaxent.constructors import (
     family_problem,
     moment_problem,
 )
+from jaxent.decoding import decode, sample
 from jaxent.diagnosis import Diagnosis, diagnose
 from jaxent.duality import (
     context_shares,
@@ -92,6 +93,7 @@ __all__ = [
     "contingency",
     "cross_entropy",
     "datasets",
+    "decode",
     "diagnose",
     "dual",
     "effective_sample_size",
@@ -126,6 +128,7 @@ __all__ = [
     "renyi_divergence",
     "renyi_entropy",
     "reweighted_mean",
+    "sample",
     "solve",
     "standard_errors",
     "summary",

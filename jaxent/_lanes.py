@@ -28,10 +28,10 @@ class Lanes:
     def of(cls, lengths: np.ndarray, groups: int = 1, rounded: bool = False) -> Lanes:
         """`rounded` takes the shape from a short ladder, so that programs are reused."""
         most = _MOST_ON_CPU if jax.default_backend() == "cpu" else 2**14
-        width = int(np.clip(lengths.sum() // max(lengths.max(), 1) // groups, 1, most))
+        width = int(np.clip(lengths.sum() // max(lengths.max(initial=0), 1) // groups, 1, most))
         width = 1 << width.bit_length() - 1 if rounded else width
         # Dealt back and forth from the longest down, sequences fill the lanes almost evenly.
-        rounds = -(-len(lengths) // (groups * width))
+        rounds = max(-(-len(lengths) // (groups * width)), 1)
         dealt = np.arange(rounds * groups * width).reshape(rounds, -1)
         dealt[1::2] = dealt[1::2, ::-1].copy()
         seats = np.empty(len(lengths), int)
@@ -49,7 +49,11 @@ class Lanes:
         starts[places], owners[places] = rank == 0, owner
         return cls(starts.reshape(groups, steps, width), places, owners, len(lengths))
 
-    def packed(self, values: Array, fill: object = 0) -> Array:
+    @property
+    def tokens(self) -> int:
+        return len(self.places)
+
+    def packed(self, values: Array, fill: float = 0) -> Array:
         """From tokens to flat slots, along the first axis."""
         shape = (self.starts.size, *values.shape[1:])
         if namespace(values, self.places) is not np:
@@ -71,4 +75,4 @@ class Lanes:
 
 def _on_ladder(steps: int) -> int:
     rung = 1 << max((steps - 1).bit_length() - 2 * (steps > 256), 6)
-    return -(-steps // rung) * rung
+    return max(-(-steps // rung), 1) * rung

@@ -14,18 +14,17 @@ from jaxent.constructors.assembly import precision
 from jaxent.constructors.classification import read_classes
 from jaxent.constructors.targets import Goals, build_constraints
 from jaxent.features.base import FeatureMap
-from jaxent.features.combined import as_map
 from jaxent.features.dense import Dense
-from jaxent.features.matrices import Outline, matrix_of
+from jaxent.features.matrices import Outline, as_view, matrix_of, require_finite
 from jaxent.features.pairs import Chosen, Pairs, pairs_of_map, pairs_of_matrix
 from jaxent.features.selection import take_rows
 from jaxent.inputs import meshes
 from jaxent.inputs.arrays import is_sparse
-from jaxent.inputs.checks import check_shape, finite, is_code, require, reworded, sample_weights
+from jaxent.inputs.checks import check_shape, is_code, require, reworded, sample_weights
 from jaxent.inputs.labels import Labels
 from jaxent.inputs.limits import MAX_CELLS, check_size
 from jaxent.inputs.matching import indexes, same_rows
-from jaxent.inputs.sequences import read_flags, read_lengths
+from jaxent.inputs.sequences import count_tokens, read_flags, read_lengths
 from jaxent.placement import on_automatic_axes
 from jaxent.sequence_problem import ChainProblem, Weights
 
@@ -76,15 +75,10 @@ def chain_problem(
     ['D' 'N']
     """
     with reworded("^(features|dicts)", "X"):
-        inputs = as_map(X)
-    if len(inputs.rows) != 1:
-        raise ValueError(
-            f"X has shape {(*inputs.rows, inputs.size)}, but must be [tokens, d], with the "
-            "sequences end to end and no padding: X[numpy.arange(X.shape[1]) < lengths[:, None]]."
-        )
+        inputs = as_view(X)
     same_rows({"X": inputs.row_labels, **indexes(y=y)})
     same_rows(indexes(lengths=lengths, sample_weight=sample_weight))
-    lengths, dtype = read_lengths(lengths, inputs.rows[0], "X"), precision(inputs)
+    lengths, dtype = read_lengths(lengths, count_tokens(inputs, "X"), "X"), precision(inputs)
     if isinstance(y, list | tuple) and y and isinstance(y[0], list | tuple):
         raise ValueError("y must hold a label for each token, with the sequences end to end.")
     labels, classes = read_classes(y, n_classes, "chain_problem")
@@ -102,6 +96,7 @@ def chain_problem(
     counts = np.ones(len(follows), bool) if weight is None else (weight > 0).repeat(lengths)
 
     matrix = matrix_of(inputs)
+    require_finite(matrix, "X", inputs.names)
     wanted = _kinds(pairs, labels is not None)
     chosen, live_states = _states(wanted[0], inputs, matrix, labels, counts, names)
     linked, live_links = _transitions(wanted[1], labels, counts & follows, names)
@@ -241,23 +236,11 @@ def _packed(
     """The states' features, with a row for each slot."""
     tokens = lanes.packed(np.arange(inputs.rows[0], dtype=np.int32))
     if is_sparse(matrix):
-        finite_entries(matrix, "X", inputs.names)
         return pairs_of_matrix(matrix[tokens], n_classes, chosen, dtype, sharding)
     if matrix is not None:
-        finite(matrix, "X", inputs.names)
         inputs = Dense(matrix, inputs.rows)
     with reworded("^features", "X"):
         packed = take_rows(inputs, tokens).prepared(dtype, None, False)[0]
     if isinstance(packed, Dense) and sharding is not None:
         packed = meshes.placed(packed, sharding)
     return pairs_of_map(packed, n_classes, chosen)
-
-
-def finite_entries(csr: Any, name: str, columns: Any) -> None:
-    if not (ok := np.isfinite(csr.data)).all():
-        place = int(ok.argmin())
-        row, column = np.searchsorted(csr.indptr, place, "right") - 1, csr.indices[place]
-        raise ValueError(
-            f"{name}[{row}, {repr(columns[column]) if columns else column}] is {csr.data[place]}, "
-            "but must be finite. Drop or fill in NaN and missing values."
-        )

@@ -15,6 +15,7 @@ from jaxent.features.dense import Dense, dense_view
 from jaxent.features.dicts import Attributes, Vocabulary, read_dicts
 from jaxent.features.functions import Evaluated, from_functions
 from jaxent.features.margins import Margins
+from jaxent.features.matrices import as_view
 from jaxent.features.selection import Columns, Rows
 from jaxent.features.sparse import Sparse, sparse
 from jaxent.inputs import frames
@@ -87,7 +88,7 @@ def _(fitted: Attributes | Dense | Sparse, new: Any, grouped: bool) -> FeatureMa
     long = fitted.long if isinstance(fitted, Dense) else long
     n_outcomes = fitted.rows[1] if long and not grouped else None
     if is_sparse(new):
-        return _by_name(fitted, sparse(new, n_outcomes=n_outcomes))
+        return _by_name(fitted, sparse(new, n_outcomes=n_outcomes) if n_outcomes else as_view(new))
     new = _picked(new, *fitted.feature_labels[::-1])
     cut = n_outcomes is not None and (frames.is_frame(new) or np.ndim(new) < 3)
     table = dense_view(new, n_outcomes if cut else None)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import Array, pytree, static
@@ -39,7 +40,8 @@ class Attributes(FeatureMap):
     values: Array
     columns: Array
     offsets: Array
-    labels: Vocabulary = static()
+    width: int = static()
+    labels: Vocabulary | None = static(default=None)
     row_labels: Labels | None = static(default=None)
 
     @property
@@ -47,16 +49,16 @@ class Attributes(FeatureMap):
         return (len(self.offsets) - 1,)
 
     @property
-    def size(self) -> int:
-        return len(self.labels)
-
-    @property
-    def names(self) -> tuple[str, ...]:  # type: ignore[override]
-        return self.labels.names
+    def names(self) -> tuple[str, ...] | None:  # type: ignore[override]
+        return None if self.labels is None else self.labels.names
 
     @property
     def feature_labels(self) -> list[Labels]:
-        return [self.labels]
+        return [self.labels] if self.labels else []
+
+    @property
+    def size(self) -> int:
+        return self.width
 
     def to_csr(self) -> Any:
         from scipy.sparse import csr_array
@@ -65,19 +67,18 @@ class Attributes(FeatureMap):
         return csr_array(arrays, (*self.rows, self.size))
 
     def scores(self, weights: Array) -> jax.Array:
-        xp = jax.numpy
-        rows = xp.repeat(xp.arange(*self.rows), xp.diff(self.offsets), total_repeat_length=self.nnz)
-        return jax.ops.segment_sum((weights[self.columns].T * self.values).T, rows, *self.rows)
-
-    @property
-    def nnz(self) -> int:
-        return len(self.values)
+        (count,), entries = self.rows, len(self.values)
+        rows = jnp.repeat(jnp.arange(count), jnp.diff(self.offsets), total_repeat_length=entries)
+        return jax.ops.segment_sum(
+            (jnp.asarray(weights)[self.columns].T * self.values).T, rows, count
+        )
 
     def entrywise(self, function: Entrywise) -> Self:
         return dataclasses.replace(self, values=function(self.values))
 
     def in_vocabulary(self, known: Vocabulary) -> Attributes:
         """With the columns of another map. Attributes that it lacks are dropped."""
+        assert self.labels is not None
         if known.separator != self.labels.separator:
             raise ValueError(f"new must be built with separator={known.separator!r}, as X was.")
         columns = _columns(self.names, known)[self.columns]
@@ -176,7 +177,7 @@ def _known_only(
 ) -> Attributes:
     if not (kept := columns >= 0).all():
         columns, values, offsets = columns[kept], values[kept], np.r_[0, kept.cumsum()][offsets]
-    return Attributes(values, columns, offsets.astype(np.int32), known, index)
+    return Attributes(values, columns, offsets.astype(np.int32), len(known), known, index)
 
 
 def _entries(row: Any, i: int) -> Any:
@@ -221,7 +222,7 @@ def _text(item: Any) -> str:
 def _interpreted(entries: list, separator: str) -> tuple[list, np.ndarray]:
     """The attribute of each entry, or None; and its value, which is NaN if it can have none."""
     names: list[str | None] = []
-    values = np.ones(len(entries))
+    values: Array = np.ones(len(entries))
     for i, entry in enumerate(entries):
         if type(entry) is not tuple or len(entry) != 2:
             names.append(_text(entry))

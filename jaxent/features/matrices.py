@@ -9,11 +9,13 @@ import numpy as np
 from jaxent._arrays import is_traced
 from jaxent.features.base import FeatureMap
 from jaxent.features.categorical import Categorical
-from jaxent.features.combined import Concatenation
+from jaxent.features.combined import Concatenation, as_map
 from jaxent.features.dense import Dense
 from jaxent.features.dicts import Attributes
 from jaxent.features.selection import Columns
-from jaxent.features.sparse import Sparse
+from jaxent.features.sparse import Sparse, compressed
+from jaxent.inputs.arrays import is_sparse
+from jaxent.inputs.checks import finite
 
 
 def matrix_of(features: FeatureMap) -> Any:
@@ -50,6 +52,21 @@ def matrix_of(features: FeatureMap) -> Any:
                 return np.hstack(blocks)
             return sparse.hstack([sparse.csr_array(x, dtype=float) for x in blocks], "csr")
     return None
+
+
+def as_view(data: Any) -> FeatureMap:
+    """`as_map`, for a caller that wants the matrix: a sparse one is not cut into pieces first."""
+    if not is_sparse(data):
+        return as_map(data)
+    csr = compressed(data)
+    csr.eliminate_zeros()
+    return Attributes(csr.data, csr.indices, csr.indptr, csr.shape[1])
+
+
+def require_finite(matrix: Any, name: str, columns: Any) -> None:
+    """A sparse matrix was checked when it was read."""
+    if isinstance(matrix, np.ndarray):
+        finite(matrix, name, columns)
 
 
 @dataclasses.dataclass(frozen=True)

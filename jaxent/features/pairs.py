@@ -101,7 +101,7 @@ class Pairs(FeatureMap):
     def _gathered(self, moments: Entrywise, function: Entrywise, mass: Array) -> jax.Array:
         total = moments(mass.reshape(self.rows)).ravel()
         if self.table is not None:
-            total = jnp.zeros(self.size, mass.dtype).at[self.table.ravel()].set(total, mode="drop")
+            total = gathered(total, self.table, self.size)
         if (singles := self.singles) is None:
             return total
         terms = function(singles.values) * mass.at[singles.cells].get(**_IN_BOUNDS)
@@ -123,6 +123,12 @@ def looked_up(weights: Array, places: Array) -> Array:
         return namespace(weights).zeros(places.shape, weights.dtype)
     xp = namespace(weights, places)
     return xp.where(places < len(weights), xp.take(weights, places, mode="clip"), 0)
+
+
+def gathered(values: Array, places: Array, size: int) -> jax.Array:
+    """The transpose of `looked_up`."""
+    zeros = jnp.zeros(size, values.dtype)
+    return zeros.at[places.ravel()].add(values.ravel(), mode="drop") if size else zeros
 
 
 def _for_each_pair(values: Array, chosen: Chosen | None, n_classes: int) -> Array:

@@ -127,11 +127,20 @@ def sparse(
         names: A name for each column.
         sharding: Spreads the rows over devices. With several processes, each passes its own rows.
     """
+    csr = compressed(matrix)
+    rows, names = shape_of_rows(csr.shape[0], n_outcomes), as_names(names, csr.shape[1])
+    if sharding is not None:
+        return _sharded(csr, rows, names, sharding)
+    (by_row,), (by_column,) = cut([csr], _alone), cut([csr.T.tocsr()], _alone)
+    return Sparse(by_row, by_column, *_full_columns(csr, rows, _alone), rows, names)
+
+
+def compressed(matrix: Any) -> Any:
+    """A checked copy in floats, by rows."""
     if not is_sparse(matrix) or matrix.ndim != 2 or matrix.dtype.kind == "c":
         raise ValueError("features must be a real, two-dimensional SciPy sparse matrix.")
     if 0 in matrix.shape:
         raise ValueError(f"features must not be empty; the shape is {matrix.shape}.")
-    rows, names = shape_of_rows(matrix.shape[0], n_outcomes), as_names(names, matrix.shape[1])
     csr = matrix.astype(np.float32 if matrix.dtype == np.float32 else np.float64).tocsr()
     csr.sum_duplicates()
     bad = np.flatnonzero(~np.isfinite(csr.data))
@@ -141,10 +150,7 @@ def sparse(
             f"features[{row}, {csr.indices[bad[0]]}] = {csr.data[bad[0]]} is not finite. "
             "Drop or impute NaN and infinite entries."
         )
-    if sharding is not None:
-        return _sharded(csr, rows, names, sharding)
-    (by_row,), (by_column,) = cut([csr], _alone), cut([csr.T.tocsr()], _alone)
-    return Sparse(by_row, by_column, *_full_columns(csr, rows, _alone), rows, names)
+    return csr
 
 
 def _alone(array: np.ndarray) -> np.ndarray:

@@ -39,7 +39,7 @@ def fit_in_bursts(options: Options, task: Task) -> Solution:
                 solution, state = burst(options, status != EXACT, task, state, length)
             status = int(np.asarray(reached if many else solution.status))
             # A burst that compiled took long, and the next few make up for it.
-            length *= min(max(_SECONDS / (time.perf_counter() - start), 0.5), 4)
+            length *= min(max((1 + 2 * many) * _SECONDS / (time.perf_counter() - start), 0.5), 4)
         solution = conclude(task, state) if many else solution
     if unpad is not None:
         solution = dataclasses.replace(solution, probs=unpad(solution.probs))

@@ -1,14 +1,26 @@
 """What says how tokens form sequences, and which labels they may have."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxent._arrays import Array, is_traced
-from jaxent.inputs.arrays import numbers
+from jaxent.inputs.arrays import as_array, numbers
 from jaxent.inputs.checks import check_shape, is_code, require
+from jaxent.inputs.keys import keys
 from jaxent.inputs.labels import Labels, columns_of, index_of
-from jaxent.inputs.matching import Axis
+from jaxent.inputs.matching import Axis, same_rows
+
+
+def count_tokens(inputs: Any, name: str) -> int:
+    """The rows of a feature map, which must not be a padded batch."""
+    if len(inputs.rows) != 1:
+        raise ValueError(
+            f"{name} has shape {(*inputs.rows, inputs.size)}, but must be [tokens, d]. Put the "
+            f"sequences end to end: {name}[numpy.arange({name}.shape[1]) < lengths[:, None]]."
+        )
+    return inputs.rows[0]
 
 
 def read_lengths(data: Any, tokens: int, of: str) -> np.ndarray:
@@ -41,3 +53,32 @@ def read_flags(
     check_shape(flags, name, shape)
     require((flags == 0) | (flags == 1), flags, name, "is {}, but must be true or false.")
     return flags == 1
+
+
+def read_fixed(data: Any, classes: Sequence, count: int, index: Labels | None) -> Array | None:
+    """`[count, K]`: which labels each row may have, given one for some of the rows."""
+    if data is None:
+        return None
+    if isinstance(data, Mapping):
+        if (stray := next((t for t in data if t not in range(count)), None)) is not None:
+            raise ValueError(f"fixed has the key {stray!r}, which is no position below {count}.")
+        data = [data.get(t) for t in range(count)]
+    same_rows({"new": index, "fixed": index_of(data)})
+    if is_traced(data):
+        labels = as_array(data)
+        check_shape(labels, "fixed", (count,))
+        if not set(map(type, classes)) <= {int, float}:
+            raise ValueError(f"fixed is traced, so it cannot hold labels such as {classes[0]!r}.")
+        free = (labels != labels) | ((labels == -1) & (-1 not in classes))
+        return free[:, None] | (labels[:, None] == np.array(classes))
+    given = np.fromiter(data, object) if isinstance(data, list | tuple) else as_array(data)
+    check_shape(given, "fixed", (count,))
+    places = {-1: -1, None: -1} | {label: k for k, label in enumerate(classes)}
+    labels = keys(np.asarray(given))
+    if (t := next((t for t, x in enumerate(labels) if x not in places), None)) is not None:
+        raise ValueError(
+            f"fixed[{t}] is {labels[t]!r}, which is not among the labels {Labels(tuple(classes))}. "
+            "Give None where a label is free."
+        )
+    codes = np.array([places[label] for label in labels], int)[:, None]
+    return (codes < 0) | (codes == np.arange(len(classes)))

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxent._arrays import Array, cast_floats, diagonal, either, pytree, static
 from jaxent.features.base import balanced, bernoulli_variances, lanes
-from jaxent.features.pairs import Pairs, looked_up
+from jaxent.features.pairs import Pairs, gathered, looked_up
 from jaxent.models import lattice
 from jaxent.models.base import (
     FULL_EFFORT,
@@ -36,7 +36,7 @@ class Chain(Model):
         allowed: `[K, K]`: which transitions can occur.
         live: Which weights count, if traced data decides that.
         shares: p̃(x) of each slot's sequence, shaped like `starts`.
-        observed: Each slot's label, and the pairs that those make, to measure the features from their observed means.
+        observed: The slots' labels and their pairs, to measure the features from their means.
         narrow: The chain in float32, for drafts.
         count: The number of sequences.
     """
@@ -71,15 +71,16 @@ class Chain(Model):
         return self._joined(self.states.moments(marginals.ravel()), pairs)
 
     def _joined(self, states: Array, pairs: Array) -> jax.Array:
-        links = jnp.zeros(self.size - len(states), pairs.dtype)
-        links = links.at[self.links - len(states)].set(pairs, mode="drop")
+        links = gathered(pairs, self.links - len(states), self.size - len(states))
         return self._live(jnp.concatenate([states, links]))
 
     def measured_from(self, labels: Array) -> Self:
         labels, size = labels.reshape(self.starts.shape), len(self.links)
         shares = jnp.where(self.starts, 0, self.shares)
         # A sum for each lane, since one long one would drift in float32.
-        lane = np.arange(labels.shape[2], dtype=np.int32) % lanes(labels.size, size**2, shares.dtype)
+        lane = np.arange(labels.shape[2], dtype=np.int32) % lanes(
+            labels.size, size**2, shares.dtype
+        )
         pairs = jnp.zeros((lane.max() + 1, size, size), shares.dtype)
         pairs = pairs.at[lane, jnp.roll(labels, 1, 1), labels].add(shares).sum(0)
         return dataclasses.replace(self, observed=(labels, pairs))
@@ -154,12 +155,14 @@ class Chain(Model):
             lambda: effort.variance,
             lambda: rough._variances(found).astype(weights.dtype),
         )
-        counts = self._joined(jnp.zeros(self.states.size, mean.dtype), found.pairs.astype(mean.dtype))
         covariance = None
         if matrix:
             covariance = as_matrix(functools.partial(self._product, weights), weights, self.work)
             variance = jnp.maximum(diagonal(covariance), 0)
-        # The transitions' moments are differences of counts.
+        counts: Array = 0.0
+        if effort.rough is not True:  # the transitions' moments are differences of these
+            pairs = found.pairs.astype(mean.dtype)
+            counts = self._joined(jnp.zeros(self.states.size, mean.dtype), pairs)
         magnitude, ridge = jnp.abs(mean) + jnp.sqrt(variance) + counts, 16 * self.eps * counts
         return Expansion(
             weights, log_z, mean, variance, magnitude, covariance, ridge, log_z_noise=noise
@@ -177,13 +180,13 @@ class Chain(Model):
     def preconditioner(self, penalty: Array) -> Preconditioner:
         """A token's attributes overlap, so along many directions a large variance cancels out.
 
-        The geometric mean of the variance and that of one occurrence lies between the extremes.
+        So each weight's scale is that of one occurrence, moved towards its variance by a cube root.
         """
 
         def inverse(at: Expansion, added: Array, free: Array) -> Linear:
-            least = added + jnp.minimum(at.variance, self.least_share / 4)
-            scale = jnp.where(free, jax.lax.rsqrt(at.variance + added) * jax.lax.rsqrt(least), 0)
-            return functools.partial(jnp.multiply, scale)
+            once = added + jnp.minimum(at.variance, self.least_share / 4)
+            scale = jnp.exp(jnp.log(once / (at.variance + added)) / 3) / once
+            return functools.partial(jnp.multiply, jnp.where(free, scale, 0))
 
         return inverse
 

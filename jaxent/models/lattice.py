@@ -72,7 +72,7 @@ def by_group(function: Callable) -> Callable:
         if len(lattice.starts) > 1:
             return jax.vmap(one, (Lattice(0, 0, None), *[0] * len(arrays)))(lattice, *arrays)
         first = Lattice(lattice.states[0], lattice.starts[0], lattice.transitions)
-        return jax.tree.map(lambda x: x[None], one(first, *(x[0] for x in arrays)))
+        return jax.tree.map(lambda x: x[None], one(first, *jax.tree.map(lambda x: x[0], arrays)))
 
     return mapped
 
@@ -154,7 +154,7 @@ def _scaled(lattice: Lattice, weights: Array) -> tuple[Posterior, jax.Array]:
     blank = jnp.zeros_like(states[0].T)
     _, (filtered, predicted, totals, peaks) = jax.lax.scan(ahead, blank, (states, starts))
     slots = filtered, predicted, starts, ends_of(starts), weights
-    # The pairs are added up in the widest float, since a draft's small gradient is their difference.
+    # The pairs add up in the widest float, since a draft's small gradient is their difference.
     (_, pairs), marginals = jax.lax.scan(back, (blank, jnp.zeros(links.shape)), slots, reverse=True)
     gains = jnp.log(totals) + peaks + jnp.where(starts, 0, level)
     underflowed = (predicted.min() < least) | (totals.min() <= least)
@@ -172,7 +172,7 @@ def guarded(lattice: Lattice, weights: Array) -> Posterior:
     # Under `vmap` a `cond` would take both branches, but a loop runs only if some member needs it.
     return jax.lax.while_loop(
         lambda state: state[1],
-        lambda _: (_in_logs(lattice, weights), np.False_),
+        lambda _: (_in_logs(lattice, weights), jnp.bool(False)),
         scaled(lattice, weights),
     )[0]
 

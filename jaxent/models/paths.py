@@ -43,19 +43,20 @@ def best_paths(lattice: Lattice, n: int) -> jax.Array:
     return jax.lax.scan(back, finals[0], (sources, finals, ends_of(starts)), reverse=True)[1]
 
 
-def random_paths(lattice: Lattice, key: Array, n: int) -> jax.Array:
-    """Each label is drawn given the next, from the end back. Where there is no path, some is −1."""
-    return _drawn(lattice, *forward(lattice), jax.random.split(key, lattice.starts.shape[:2]), n=n)
+def random_paths(lattice: Lattice, key: Array, n: int, dtype: np.dtype) -> jax.Array:
+    """Each label is drawn given the next, in `dtype`. A sequence with no path has a −1."""
+    keys = jax.random.split(key, lattice.starts.shape[:2])
+    return _drawn(lattice, forward(lattice), keys, n=n, dtype=dtype)
 
 
 @by_group
-def _drawn(lattice: Lattice, *arrays: Array, n: int) -> jax.Array:
-    ahead, keys = Forward(*arrays[:-1]), arrays[-1]
-
+def _drawn(lattice: Lattice, ahead: Forward, keys: Array, n: int, dtype: np.dtype) -> jax.Array:
     def back(following: Array, slot: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         filtered, ends, key = slot
         links = jnp.where(ends[:, None, None], 0, lattice.transitions.T[following])
-        labels = jax.random.categorical(key, filtered[:, None] + links).astype(np.int32)
+        logits = filtered[:, None] + links
+        noise = jax.random.gumbel(key, logits.shape, dtype)
+        labels = jax.lax.argmax(logits - logits.max(2, keepdims=True) + noise, 2, np.int32)
         return labels, labels
 
     blank = jnp.zeros((lattice.starts.shape[1], n), np.int32)

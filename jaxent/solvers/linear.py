@@ -72,6 +72,8 @@ def by_products(problem: ScaledProblem) -> Aimer:
             return image.astype(vector.dtype)
 
         exact, weights = functools.partial(model.covariance_product, at), at.weights
+        if narrow is None:
+            return solved(exact, wide_inverse, at)
         if narrow_inverse is None or problem.constraints.upper is not None:
             return solved(
                 lambda v: either(rough, lambda: rounded(v), lambda: exact(v)), wide_inverse, at

@@ -209,7 +209,7 @@ def _handed_on(search: Search, effort: Effort, first_notes: Any, sampled: bool) 
     """Leave a verdict that is not to be trusted to the next stage, which starts afresh.
 
     A draft only finds a start, and a sample's is dropped if it fails. Rough passes can only
-    succeed or run out of steps: after any other verdict, exact ones evaluate the same weights again.
+    succeed or run out of steps: after any other verdict, exact ones evaluate those weights again.
     """
     failed = search.status > Status.CONVERGED
     ends = (effort.draft & (search.status >= 0)) | (

@@ -33,6 +33,7 @@ _HOPELESS = 1e3  # a slope that says the targets are far out, or out of reach
 _MOST_STEPS = {True: 12, False: 60}  # rough ones with a matrix, and without
 _RENEWAL = 8  # secants, after which the variances are found again
 _SHORTEST = 1e-8  # of a direction; if less of it does not raise Ψ, the secants have misled
+_NEAR_FACE, _MOST_UNPENALISED = 1e-8, 500  # the slope and the steps at which secants leave off
 _MOST_KEPT = 256  # weights whose covariance is carried from step to step
 
 
@@ -184,7 +185,7 @@ class NewtonStep:
             move = at.weights - search.weights
             fall = at.mean - search.mean + self.problem.constraints.variance * move
             step = move, fall, trial.rose & ~trial.is_start
-            return secants.aimed(self.problem, at, system.gap, system.ridge, step)
+            return secants.aimed(self.problem, at, system.gap, step)
 
         secants = search.memory
         vector, memory = either(isinstance(secants, Secants) and asked.rough, learnt, solved)
@@ -209,10 +210,11 @@ class NewtonStep:
         self, search: Search, control: Control, trial: Trial, aim: Aim, moved: Array
     ) -> Array:
         """Whether rough passes should leave this problem to exact ones."""
-        last, slow = search.notes[0], search.steps + 1 >= _MOST_STEPS[self.matrix]
         if isinstance(search.memory, Secants):  # whose steps are many, and whose slopes are uneven
-            lost = (control.idle_steps >= _MOST_IDLE / 2) | (~moved & (control.length < _SHORTEST))
-            return lost | (slow & ~self.tolerance.penalised)
+            lost = ~moved & (control.length < _SHORTEST)
+            near = moved & (aim.slope < _NEAR_FACE) | (search.steps >= _MOST_UNPENALISED)
+            return lost | (near & ~self.tolerance.penalised)
+        last, slow = search.notes[0], search.steps + 1 >= _MOST_STEPS[self.matrix]
         near_face = (trial.face > NO_FACE) & ~self.tolerance.bounded
         receding = aim.slope > jnp.clip(4 * last.slope, FIRST_TRUST, _HOPELESS)
         return slow | (control.idle_steps >= 2) | near_face | (self.matrix & moved & receding)

@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxent._arrays import Array, dot
+from jaxent._arrays import Array, cast_floats, dot
 from jaxent.models.base import Expansion
 from jaxent.solvers.linear import orthant
 from jaxent.solvers.scaled import ScaledProblem
 
 _FEWEST, _MOST = 8, 24  # secants; tripling them saves a tenth of the steps
 _ROOM = 2**23  # numbers that the moves may take, so that reading them costs less than that
+_BOLDNESS = 1.5  # times the usual stretch, whose steps stop a third short of the line's maximum
 
 
 class Secants(NamedTuple):
@@ -36,46 +37,41 @@ class Secants(NamedTuple):
     def blank(cls, size: int) -> Secants:
         rows = min(max(_ROOM // size, _FEWEST), _MOST)
         moves, falls = (jnp.zeros((rows, size), np.float32) for _ in range(2))
-        zero = np.zeros(())
-        return cls(moves, falls, np.zeros((rows, rows)), zero, zero + 1, (zero - np.inf, zero))
+        overlaps, zero = np.zeros((rows, rows), np.float32), np.zeros(())
+        return cls(moves, falls, overlaps, zero, np.ones((), np.float32), (zero - np.inf, zero))
 
     def aimed(
-        self, problem: ScaledProblem, at: Expansion, gap: Array, ridge: Array, step: tuple
+        self, problem: ScaledProblem, at: Expansion, gap: Array, step: tuple
     ) -> tuple[jax.Array, Secants]:
         """The direction, once the `step` that led here is learnt: its move, fall and success."""
-        constraints, (move, fall, taken) = problem.constraints, step
+        model, constraints, (move, fall, taken) = problem.model, problem.constraints, step
         sign = orthant(at.weights, gap, constraints.has_kink)
         free = True if constraints.upper is None else ~constraints.has_kink | (sign != 0)
-        added = constraints.variance + ridge
-        precondition = problem.model.preconditioner(constraints.variance)(at, added, free)
+        # With no `l2`, a weight whose variance has faded would swamp the direction.
+        added = jnp.where(constraints.variance > 0, constraints.variance, model.least_share / 4)
+        floats = move, fall, gap, constraints.variance, added + 1e-30
+        move, fall, gradient, penalty, added = cast_floats(floats, np.float32)
+        inverse = (model.narrowed() or model).preconditioner(penalty)
+        precondition = inverse(model.narrowed_expansion(at), added, free)
 
         curvature, spread = dot(move, fall), dot(fall, precondition(fall))
         usable = taken & (curvature > 0) & (spread > 0) & jnp.isfinite(curvature / spread)
+        stretch = jnp.where(usable, _BOLDNESS * curvature / spread, self.stretch)
         row = (self.count % len(self.moves)).astype(np.int32)
-        moves, falls = (
-            jax.lax.dynamic_update_index_in_dim(
-                old, jnp.where(usable, new * jax.lax.rsqrt(curvature), 0).astype(old.dtype), row, 0
-            )
-            for old, new in ((self.moves, move), (self.falls, fall))
-        )
-        is_new = np.arange(len(moves), dtype=np.int32) == row
-        overlaps = jnp.where(is_new, dot(moves, falls[row])[:, None], self.overlaps)
-        stretch = jnp.where(usable, curvature / spread, self.stretch)
+        move, fall = (jnp.where(usable, x * jax.lax.rsqrt(curvature), 0) for x in (move, fall))
+        moves, falls = self.moves.at[row].set(move), self.falls.at[row].set(fall)
+        age = (row - np.arange(len(moves), dtype=np.int32)) % len(moves)
+        overlaps = jnp.where(age == 0, dot(moves, fall)[:, None], self.overlaps)
 
         # The two loops of L-BFGS are triangular systems in the overlaps.
-        age = (row - np.arange(len(moves), dtype=np.int32)) % len(moves)
         older = jnp.where(age[:, None] > age, overlaps, 0)
-        first = _unit_solve(older, _narrow_dot(moves, gap))
-        guess = stretch * precondition(gap - _narrow_dot(first, falls))
-        second = _unit_solve(older.T, first - _narrow_dot(falls, guess))
-        direction = guess + _narrow_dot(second, moves)
+        first = _unit_solve(older, dot(moves, gradient))
+        guess = stretch * precondition(gradient - dot(first, falls))
+        second = _unit_solve(older.T, first - dot(falls, guess))
+        direction = (guess + dot(second, moves)).astype(gap.dtype)
         if constraints.upper is not None:
             direction = _within_orthant(direction * free, at.weights, gap, sign)
         return direction, Secants(moves, falls, overlaps, self.count + usable, stretch, self.mark)
-
-
-def _narrow_dot(a: Array, b: Array) -> jax.Array:
-    return dot(a.astype(np.float32), b.astype(np.float32)).astype(np.float64)
 
 
 def _unit_solve(strict: Array, rhs: Array) -> jax.Array:

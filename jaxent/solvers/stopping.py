@@ -86,7 +86,7 @@ class Tolerance:
         """
         enough = _OBJECTIVE * jnp.abs(now.dual) * jnp.where(draft, 0.9, 1)
         duality_gap = jnp.sum(now.gap**2 / jnp.where(now.gap == 0, 1, 2 * self.penalty))
-        rose = accepted & (now.dual > secants.mark[0] + enough / 4)
+        rose = accepted & (now.dual > secants.mark[0] + enough / 2)
         level, since = jax.tree.map(
             partial(jnp.where, rose), (now.dual, secants.count), secants.mark
         )

@@ -14,8 +14,10 @@ from jaxent.fitting.solution import Solution
 from jaxent.fitting.solve import solve
 from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
+from jaxent.sequence_problem import ChainProblem
 from jaxent.solvers.loop import Status
 from jaxent.table_problem import TableProblem
+from jaxent.verification import chain
 from jaxent.verification.family import Errors, a_start, check_family
 from jaxent.verification.links import at_any_weights, at_optimum, distance, random_point
 from jaxent.verification.maximisers import likeliest_probs, maximiser
@@ -54,7 +56,7 @@ def verify(
     Links that need observed data are reported as not applicable without it. Tolerances are
     multiples of the precision's rounding error, and grow with the size of the scores. A
     `family_problem` has no probabilities. Its function's derivatives and convexity are checked
-    around the optimum, and its constraints at it.
+    around the optimum, and its constraints at it. A chain skips the two links that vary P freely.
 
     Args:
         problem: A concrete problem with targets or data.
@@ -72,16 +74,18 @@ def verify(
     """
     if is_traced(problem) or is_compiling():
         raise ValueError("verify reads its results in Python. Call it outside jit, vmap and grad.")
-    rng, listed = np.random.default_rng(seed), isinstance(problem, TableProblem)
-    if not listed:
+    rng = np.random.default_rng(seed)
+    if not isinstance(problem, TableProblem | ChainProblem):
         init = (
             a_start(problem, rng) if init is None else duality.flat_weights(init, problem, "init")
         )
     # Only a large fit has a looser default, and the others then share the program of `solve`.
     tol = 1e-10 if problem.dtype == np.float64 and problem.model.is_large else None
+    if tol is None and problem.model.is_large and problem.model.stops_by_objective:
+        tol = 1e-6
     solution = solve(problem, tol=tol, init=init, throw=False)
-    if isinstance(problem, TableProblem):
-        claims, errors = _CLAIMS, _check_table(problem, dual, solution, rng)
+    if isinstance(problem, TableProblem | ChainProblem):
+        claims, errors = _CLAIMS, _check_theorem(problem, dual, solution, rng)
     else:
         claims, errors = _CLAIMS | _FAMILY_CLAIMS, check_family(problem, dual, solution, init, rng)
 
@@ -95,15 +99,16 @@ def verify(
     return Report(links, Status(int(solution.status)))
 
 
-def _check_table(
-    problem: TableProblem, dual: Dual | None, solution: Solution, rng: np.random.Generator
+def _check_theorem(
+    problem: TableProblem | ChainProblem,
+    dual: Dual | None,
+    solution: Solution,
+    rng: np.random.Generator,
 ) -> Errors:
     eps = float(np.finfo(problem.dtype).eps)
     derivatives = _compiled_derivatives if dual is None else functools.partial(_derivatives, dual)
-    size = problem.features.size
-    full = (
-        size <= 64 and size * problem.features.work <= 2**24
-    )  # else a few Hessian-vector products
+    size = problem.size
+    full = size <= 64 and size * problem.work <= 2**24  # else a few Hessian-vector products
     errors: Errors = {name: [] for name in _CLAIMS}
     points = []
     for _ in range(3):
@@ -112,21 +117,30 @@ def _check_table(
             problem, draws[0], np.eye(size, dtype=problem.dtype) if full else draws[1:]
         )
         points.append(weights)
-        noise = rng.normal(size=problem.shape).astype(problem.dtype)
-        found, magnitude = at_any_weights(
-            problem, weights, directions, noise, *derivatives(problem, weights, directions)
-        )
+        given = derivatives(problem, weights, directions)
+        if isinstance(problem, ChainProblem):
+            found, magnitude = chain.at_any_weights(problem, weights, directions, *given)
+        else:
+            noise = rng.normal(size=problem.shape).astype(problem.dtype)
+            found, magnitude = at_any_weights(problem, weights, directions, noise, *given)
         for name, error in found.items():
             errors[name].append((float(error), 64 * eps * float(magnitude)))
+
+    def judged(weights: Array, probs: Array) -> tuple[dict[str, Array], Array]:
+        value = (dual or duality.dual)(weights, problem)
+        if isinstance(problem, ChainProblem):
+            return chain.at_optimum(problem, weights, value)
+        return at_optimum(problem, weights, probs, value)
+
     optimum, probs = solution.weights, solution.probs
-    found, magnitude = at_optimum(problem, optimum, probs, (dual or duality.dual)(optimum, problem))
+    found, magnitude = judged(optimum, probs)
     if dual is not None and solution.ok:
         better = _better_weights(dual, problem, optimum, points[0], 64 * eps * float(magnitude))
         if better is not None:
             # The tolerances stay those of the true optimum, however far off these weights are.
             probs = duality.probs(better, problem)
-            found = at_optimum(problem, better, probs, dual(better, problem))[0]
-    if problem.observed is not None:
+            found = judged(better, probs)[0]
+    if isinstance(problem, TableProblem) and problem.observed is not None:
         found["maximiser"] = distance(problem, probs, likeliest_probs(problem))
     for name, error in found.items():
         tolerance = max(eps**0.5 * (10 if name == "maximiser" else 1), 64 * eps * float(magnitude))
@@ -139,7 +153,7 @@ def _flat(dual: Dual, problem: Problem) -> Callable[[Array], Array]:
 
 
 def _better_weights(
-    dual: Dual, problem: TableProblem, optimum: Array, elsewhere: Array, rounding: float
+    dual: Dual, problem: Problem, optimum: Array, elsewhere: Array, rounding: float
 ) -> Array | None:
     """The maximiser of the user's dual, unless the true optimum is one to within rounding.
 

@@ -7,6 +7,7 @@ import numpy as np
 from jaxent import duality
 from jaxent._arrays import Array, dot, row_sums
 from jaxent._compiled import compiled
+from jaxent.problem import Problem
 from jaxent.solvers.scaled import ScaledProblem
 from jaxent.table_problem import TableProblem
 
@@ -37,7 +38,7 @@ def _magnitudes(problem: TableProblem, weights: Array, probs: Array) -> tuple[ja
 
 
 @compiled
-def unit_steps(problem: TableProblem) -> jax.Array:
+def unit_steps(problem: Problem) -> jax.Array:
     """The change of each conditioned weight that moves the scores by about one."""
     scaled = ScaledProblem.of(problem)
     variance = scaled.model.typical_variance(jnp.zeros(problem.size, problem.dtype))
@@ -46,9 +47,7 @@ def unit_steps(problem: TableProblem) -> jax.Array:
 
 
 @compiled
-def random_point(
-    problem: TableProblem, draws: Array, directions: Array
-) -> tuple[jax.Array, jax.Array]:
+def random_point(problem: Problem, draws: Array, directions: Array) -> tuple[jax.Array, jax.Array]:
     """Weights that give scores of about one, with signs that the bounds allow; and directions."""
     steps = unit_steps(problem)
     weights, allowed = draws * steps / len(draws) ** 0.5, problem.bounds.admissible

@@ -12,6 +12,7 @@ from jaxent import duality
 from jaxent._arrays import Array, dot
 from jaxent._compiled import compiled
 from jaxent.models.base import as_matrix
+from jaxent.problem import Problem
 from jaxent.solvers import linear
 from jaxent.solvers.scaled import ScaledProblem
 from jaxent.table_problem import TableProblem
@@ -21,7 +22,7 @@ _MOST_CALLS = 300  # a user's function need not compile, so each is an eager cal
 _MOST_ORTHANTS = 6
 
 
-def maximiser(function: Callable[[Array], Array], problem: TableProblem, start: Array) -> jax.Array:
+def maximiser(function: Callable[[Array], Array], problem: Problem, start: Array) -> jax.Array:
     """The best flat weights that L-BFGS-B finds for any function, of whatever curvature.
 
     A weight with a kink keeps to one side of zero at a time, where the function is smooth.

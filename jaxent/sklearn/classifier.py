@@ -1,4 +1,4 @@
-"""A scikit-learn classifier that calls `solve`. It needs the `sklearn` extra."""
+"""The maximum-entropy classifier."""
 
 import warnings
 from numbers import Real
