@@ -19,9 +19,18 @@ import jaxent
 from jaxent import Status, chain_problem, solve
 from jaxent.features import pairs as pairs_module
 from jaxent.models import chain as chain_module
+from jaxent.models import lattice
 
 seeds, scales = st.integers(0, 10**6), st.sampled_from([0.3, 3, 1000])
 slow = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _scaled_recursion():
+    """Chains this small would skip the fast recursion, and its guard."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lattice, "_MOST_IN_LOGS", 0)
+        yield
 
 
 def build(seed, forbids=False, **options):

@@ -26,7 +26,7 @@ def fit_in_bursts(options: Options, task: Task) -> Solution:
     task = task._replace(problem=problem)
     # The exact passes of a large problem are compiled only if the rough ones leave it unsettled.
     length, status = 1.0, DRAFT
-    many = problem.prefers_secants
+    many = options.method.takes_many_steps
     with jax.enable_x64(True):
         small = problem.size <= 32 and not many
         state = (_kept_blank if small else Options.blank)(options, problem.size)

@@ -102,7 +102,7 @@ def solve(
             jax.effects_barrier()
             close_bar()
     status = int(np.asarray(solution.status))
-    unseen = getattr(solver, "hessian", "cg") == "cg" and not problem.model.is_convex
+    unseen = getattr(solver, "hessian", "cg") in ("cg", "lbfgs") and not problem.model.is_convex
     if unseen and status == Status.CONVERGED and is_saddle(solution.weights, problem):
         status = Status.STALLED  # only a method that forms no Hessian can end there
         solution = dataclasses.replace(solution, status=jax.device_put(np.int32(status)))

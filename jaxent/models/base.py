@@ -127,6 +127,10 @@ class Model:
         """With whatever its rough pass needs. `shared` says that a whole sweep has this data."""
         return self
 
+    def for_secants(self) -> Self:
+        """With a rough pass, if it has one, in which L-BFGS can take the place of products."""
+        return self.prepared(False, False)
+
     def narrowed(self) -> Model | None:
         """The model in float32, for rough products, if `prepared` made one."""
         return None

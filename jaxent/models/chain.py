@@ -193,9 +193,7 @@ class Chain(Model):
     def prefers_matrix(self, size: int) -> bool:
         return size <= 512 and size * self.work <= 2e7
 
-    def prepared(self, matrix: bool, shared: bool) -> Self:
-        if matrix or not self.is_large:
-            return self
+    def for_secants(self) -> Self:
         narrow = cast_floats(self, np.float32) if self.work > _DRAFTED else None
         return dataclasses.replace(self, narrow=narrow, has_rough_pass=True, has_draft=bool(narrow))
 

@@ -20,6 +20,7 @@ from jaxent._arrays import Array, dot
 NEVER = -1e30
 # Of each precision, the least probability beside which all that has underflowed is negligible.
 _LEAST = {np.dtype(np.float32): 1e-15, np.dtype(np.float64): 1e-100}
+_MOST_IN_LOGS = 2**16  # terms, below which a second recursion does not repay its compilation
 
 
 class Lattice(NamedTuple):
@@ -169,6 +170,8 @@ def scaled(lattice: Lattice, weights: Array) -> tuple[Posterior, jax.Array]:
 
 def guarded(lattice: Lattice, weights: Array) -> Posterior:
     """The posterior by the faster recursion that is right. It has forward derivatives alone."""
+    if lattice.states.size * len(lattice.transitions) <= _MOST_IN_LOGS:
+        return _in_logs(lattice, weights)
     # Under `vmap` a `cond` would take both branches, but a loop runs only if some member needs it.
     return jax.lax.while_loop(
         lambda state: state[1],

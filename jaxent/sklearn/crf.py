@@ -14,6 +14,7 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
+from jaxent._arrays import pytree
 from jaxent.constructors.chain import chain_problem, seen_with
 from jaxent.features.dicts import Attributes, BadRow, Vocabulary, read_dicts
 from jaxent.fitting.solve import solve
@@ -22,11 +23,21 @@ from jaxent.inputs.checks import reworded, sample_weights
 from jaxent.inputs.keys import keys, refuse_incomparable
 from jaxent.inputs.matching import indexes, same_rows
 from jaxent.inputs.sequences import read_fixed
+from jaxent.sequence_problem import ChainProblem
 from jaxent.solvers.loop import Status
+from jaxent.solvers.newton import Newton
 from jaxent.trellis import Trellis
 
 _SEPARATOR = ":"  # CRFsuite's
 _DEFAULTS = {"c1": 0.0, "c2": 1.0, "min_freq": 0, "max_iterations": None}
+
+
+@pytree
+class _WithoutMarginals(ChainProblem):
+    """Those of the training data would take one more pass to compile."""
+
+    def fitted_probs(self, model: Any, weights: Any) -> Any:
+        return None
 
 
 class CRF(BaseEstimator):
@@ -129,7 +140,10 @@ class CRF(BaseEstimator):
                     l1=c1 / weight.sum() if c1 else None,
                 )
                 options = {"tol": self.tol, "max_steps": most_steps, "progress": bool(self.verbose)}
-                solution = jax.device_get(solve(problem, throw=False, **options))
+                # Secants compile in half the time that a small problem's Hessian takes.
+                solver = Newton("lbfgs" if c2 else "auto")
+                problem = _WithoutMarginals(**vars(problem))
+                solution = jax.device_get(solve(problem, solver, throw=False, **options))
             _warn_unless_converged(Status(solution.status), int(solution.steps))
             weights, self.n_iter_ = solution.weights, int(solution.steps)
             self.objective_ = float(-solution.dual * weight.sum())

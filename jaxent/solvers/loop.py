@@ -120,6 +120,11 @@ class Method:
     max_steps: ClassVar[int]  # by default
     first_notes: ClassVar[Any] = ()
 
+    @property
+    def takes_many_steps(self) -> bool:
+        """Whether it pays to update its state in place, and to form a solution only once."""
+        return False
+
     def chosen_for(self, problem: Problem) -> Method:
         """With any choice made that the form of its memory depends on."""
         return self

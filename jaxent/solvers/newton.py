@@ -33,7 +33,8 @@ _HOPELESS = 1e3  # a slope that says the targets are far out, or out of reach
 _MOST_STEPS = {True: 12, False: 60}  # rough ones with a matrix, and without
 _RENEWAL = 8  # secants, after which the variances are found again
 _SHORTEST = 1e-8  # of a direction; if less of it does not raise Ψ, the secants have misled
-_NEAR_FACE, _MOST_UNPENALISED = 1e-8, 500  # the slope and the steps at which secants leave off
+_MOST_LEARNT = 500  # steps by secants, unless they may stop by the objective
+_SETTLED = 1e-8  # a slope at which they leave off, if they cannot prove an end
 _MOST_KEPT = 256  # weights whose covariance is carried from step to step
 
 
@@ -48,7 +49,7 @@ class Newton(Method):
             conjugate gradients with no matrix. `"autodiff"` forms it by differentiating the
             log-partition function, and uses no fast path. A matrix is refused beyond 8,192 weights.
             `"lbfgs"`, which large chains get, learns it from the last steps. Conjugate gradients
-            finish what that leaves unsettled, and solve small problems alone.
+            finish what that leaves unsettled, and solve families and small tables alone.
     """
 
     hessian: Literal["auto", "exact", "cg", "lbfgs", "autodiff"] = "auto"
@@ -60,6 +61,10 @@ class Newton(Method):
             raise ValueError(
                 f"hessian must be auto, exact, cg, lbfgs or autodiff, not {self.hessian!r}."
             )
+
+    @property
+    def takes_many_steps(self) -> bool:
+        return self.hessian == "lbfgs"
 
     def chosen_for(self, problem: Problem) -> Newton:
         return Newton("lbfgs") if self.hessian == "auto" and problem.prefers_secants else self
@@ -77,6 +82,8 @@ class Newton(Method):
     def prepared(self, problem: ScaledProblem, shared: bool) -> ScaledProblem:
         if self.hessian == "autodiff":
             return dataclasses.replace(problem, model=problem.model.by_autodiff())
+        if self.hessian == "lbfgs":
+            return dataclasses.replace(problem, model=problem.model.for_secants())
         model = problem.model.prepared(self.uses_matrix(problem), shared)
         return dataclasses.replace(problem, model=model)
 
@@ -89,7 +96,7 @@ class Newton(Method):
         return Secants.blank(problem.size) if self.hessian == "lbfgs" else None
 
     def stepper(self, problem: ScaledProblem, tol: Array | None) -> Step:
-        return NewtonStep(problem, tol, self.uses_matrix(problem))
+        return NewtonStep(problem, tol, self.uses_matrix(problem), self.hessian == "lbfgs")
 
     def work(self, problem: ScaledProblem) -> float:
         if self.uses_matrix(problem):
@@ -98,8 +105,12 @@ class Newton(Method):
 
 
 class NewtonStep:
-    def __init__(self, problem: ScaledProblem, tol: Array | None, matrix: bool) -> None:
-        self.problem, self.matrix, self.tolerance = problem, matrix, Tolerance(problem, tol, matrix)
+    def __init__(
+        self, problem: ScaledProblem, tol: Array | None, matrix: bool, secants: bool
+    ) -> None:
+        self.problem, self.matrix = problem, matrix
+        self.secants = secants and problem.model.has_rough_pass
+        self.tolerance = Tolerance(problem, tol, matrix, self.secants)
         self.solve = (linear.by_matrix if matrix else linear.by_products)(problem)
         rounding = problem.model.eps * (2 + problem.size**0.5 * matrix)
         # Redundant features whose targets disagree by `tol` then drift by about one in a step.
@@ -108,7 +119,7 @@ class NewtonStep:
 
     def __call__(self, search: Search, effort: Effort) -> tuple[Search, Evidence]:
         problem, tolerance, (last, control) = self.problem, self.tolerance, search.notes
-        by_secants = isinstance(search.memory, Secants)
+        learns = self.secants and effort.rough
 
         # Take the step, and judge it.
         at = self._at_trial_point(search, control, effort)
@@ -129,7 +140,7 @@ class NewtonStep:
             rough=effort.rough,
         )
         system = system_at(problem, at, now, trial, request)
-        vector, search = self._direction(search, at, trial, system, request)
+        vector, search = self._direction(search, at, trial, system, request, learns)
         aim = take_aim(problem, self.solve, at, now, trial, request, system, vector)
 
         # Move there, or stay and try something else.
@@ -143,7 +154,7 @@ class NewtonStep:
             notes=(last, control.after_failure(last, trial, retry)),
         )
         # A draft's last step needs no check, as the next pass evaluates it anyway.
-        drafted = effort.draft & accepted & (aim.slope < _DRAFTED) & (not by_secants)
+        drafted = effort.draft & accepted & (aim.slope < _DRAFTED) & (not self.secants)
         kept = {"memory": at.covariance} if self._remembers(search) else {}
         after = replaced_if(
             accepted,
@@ -162,21 +173,29 @@ class NewtonStep:
         control = after.notes[1]
         idle = control.idle_steps >= _MOST_IDLE
         ended = accepted & tolerance.is_reached(trial, last, aim, effort.rough, idle)
-        if by_secants:
-            close, mark = tolerance.is_close(now, search.memory, effort.draft, accepted)
+        on_face = trial.face == ON_FACE
+        if learns is not False:  # a slope from secants is no evidence
+            close, mark = tolerance.is_close(now, trial, search.memory, effort.draft, accepted)
             after = after._replace(memory=after.memory._replace(mark=mark))
-            drafted, ended = ended | close, ended | close
+            drafted, ended = close, jnp.where(learns, close, ended)
+            on_face &= jnp.logical_not(learns)
         unusual = effort.rough & self._is_unusual(search, control, trial, aim, accepted)
         return after, Evidence(
             solved=jnp.where(effort.draft, drafted, ended & aim.sharp),
             refuted=aim.refuted,
             stuck=ended | idle | (control.trust < TINY) | unusual,
             invalid=trial.is_start & ~accepted & ~retry,
-            on_face=trial.face == ON_FACE,
+            on_face=on_face,
         )
 
     def _direction(
-        self, search: Search, at: Expansion, trial: Trial, system: System, asked: Request
+        self,
+        search: Search,
+        at: Expansion,
+        trial: Trial,
+        system: System,
+        asked: Request,
+        learns: Array,
     ) -> tuple[Array, Search]:
         def solved() -> tuple[Array, Any]:
             return self.solve(at, system.gap, system.ridge, asked.forcing, asked.rough), secants
@@ -188,7 +207,7 @@ class NewtonStep:
             return secants.aimed(self.problem, at, system.gap, step)
 
         secants = search.memory
-        vector, memory = either(isinstance(secants, Secants) and asked.rough, learnt, solved)
+        vector, memory = either(learns, learnt, solved)
         return vector, search._replace(memory=memory)
 
     def _remembers(self, search: Search) -> bool:
@@ -200,7 +219,7 @@ class NewtonStep:
         if self._remembers(search):
             reuse = effort.rough & (control.reuse > 0)
             effort = effort._replace(reuse=reuse, covariance=search.memory)
-        elif isinstance(search.memory, Secants) and effort.rough is not False:
+        elif self.secants and effort.rough is not False:
             count = search.memory.count  # the variances change fastest at first
             stale = (count < _RENEWAL / 2) | (count % _RENEWAL == 0)
             effort = effort._replace(reuse=effort.rough & ~stale, variance=search.variance)
@@ -210,10 +229,11 @@ class NewtonStep:
         self, search: Search, control: Control, trial: Trial, aim: Aim, moved: Array
     ) -> Array:
         """Whether rough passes should leave this problem to exact ones."""
-        if isinstance(search.memory, Secants):  # whose steps are many, and whose slopes are uneven
-            lost = ~moved & (control.length < _SHORTEST)
-            near = moved & (aim.slope < _NEAR_FACE) | (search.steps >= _MOST_UNPENALISED)
-            return lost | (near & ~self.tolerance.penalised)
+        if self.secants:
+            tolerance, lost = self.tolerance, ~moved & (control.length < _SHORTEST)
+            can_end = tolerance.bounded | (tolerance.penalised & tolerance.by_objective)
+            slow = (search.steps >= _MOST_LEARNT) & ~(can_end & tolerance.by_objective)
+            return lost | slow | (moved & (aim.slope < _SETTLED) & ~can_end)
         last, slow = search.notes[0], search.steps + 1 >= _MOST_STEPS[self.matrix]
         near_face = (trial.face > NO_FACE) & ~self.tolerance.bounded
         receding = aim.slope > jnp.clip(4 * last.slope, FIRST_TRUST, _HOPELESS)

@@ -35,9 +35,12 @@ class Tolerance:
         distance: That to the optimum which may be left, in the scores' root mean square.
     """
 
-    def __init__(self, problem: ScaledProblem, tol: Array | None, matrix: bool) -> None:
+    def __init__(
+        self, problem: ScaledProblem, tol: Array | None, matrix: bool, secants: bool
+    ) -> None:
         model, self.penalty, self.matrix = problem.model, problem.constraints.variance, matrix
-        self.bounded = model.is_strongly_concave(self.penalty) if model.is_large else np.False_
+        trusts_gaps = model.is_large or secants
+        self.bounded = model.is_strongly_concave(self.penalty) if trusts_gaps else np.False_
         self.tol = self.finest = default_tol(problem) if tol is None else tol
         self.is_loose = tol is None and model.is_large
         if self.is_loose:
@@ -77,12 +80,13 @@ class Tolerance:
         return jnp.fmax(useful, enough).clip(linear.FINEST, _COARSEST)
 
     def is_close(
-        self, now: Optimality, secants: Secants, draft: Array, accepted: Array
+        self, now: Optimality, trial: Trial, secants: Secants, draft: Array, accepted: Array
     ) -> tuple[Array, tuple[Array, Array]]:
-        """Whether Ψ is near enough its maximum to end a draft, or a chain's fit; and a new mark.
+        """Whether steps by secants have arrived; and their new mark.
 
-        With `l2` on every weight, the duality gap proves it. With `l1` alone there is no useful
-        bound, and Ψ must have all but stood still for the last quarter of the steps.
+        A draft, or a large chain, needs only the objective. With `l2` on every weight, the duality
+        gap proves that. With `l1` alone there is no useful bound, and Ψ must have all but stood
+        still for the last quarter of the steps.
         """
         enough = _OBJECTIVE * jnp.abs(now.dual) * jnp.where(draft, 0.9, 1)
         duality_gap = jnp.sum(now.gap**2 / jnp.where(now.gap == 0, 1, 2 * self.penalty))
@@ -92,7 +96,8 @@ class Tolerance:
         )
         still = secants.count - since >= jnp.maximum(secants.count / 4, _LEAST_STILL)
         close = (duality_gap <= enough) | (still & (draft | (self.penalised & ~self.bounded)))
-        return accepted & close & (draft | self.by_objective), (level, since)
+        close = (close & (draft | self.by_objective)) | (trial.met & self.bounded)
+        return accepted & close, (level, since)
 
     def is_reached(
         self, trial: Trial, last: Direction, aim: Aim, rough: Array, idle: Array
