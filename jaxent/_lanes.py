@@ -5,7 +5,7 @@ import numpy as np
 
 from jaxent._arrays import Array, namespace, pytree, static
 
-_MOST_ON_CPU = 512  # lanes, whose step then stays in cache
+_MOST_ON_CPU = 256  # lanes, whose step then stays in cache
 
 
 @pytree

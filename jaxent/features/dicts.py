@@ -190,7 +190,9 @@ def _entries(row: Any, i: int) -> Any:
 
 def _numbered(rows: list) -> tuple[np.ndarray, list]:
     seen: dict[Any, int] = collections.defaultdict(itertools.count().__next__)
-    return np.fromiter(map(seen.__getitem__, itertools.chain.from_iterable(rows)), int), list(seen)
+    return np.fromiter(map(seen.__getitem__, itertools.chain.from_iterable(rows)), np.int32), list(
+        seen
+    )
 
 
 def _flattened(entries: Any, separator: str, row: int, prefix: str = "") -> Iterator[Any]:

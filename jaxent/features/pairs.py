@@ -189,13 +189,13 @@ def pairs_of_matrix(
 
 def _singles(csr: Any, counts: np.ndarray, chosen: Chosen, n_classes: int, dtype: Any) -> Singles:
     """`counts` says how many pairs each input has, if it is to be kept so."""
-    repeats = counts[csr.indices]
-    entries = np.repeat(np.arange(csr.nnz), repeats)
-    firsts = np.searchsorted(chosen.inputs, np.arange(len(counts)))
-    rank = np.arange(len(entries)) - (repeats.cumsum() - repeats)[entries]
-    pairs = firsts[csr.indices[entries]] + rank
-    rows = np.repeat(np.arange(csr.shape[0]), np.diff(csr.indptr))[entries]
-    cells, values = rows * n_classes + chosen.classes[pairs], csr.data[entries]
+    entries = np.flatnonzero((counts > 0)[csr.indices]).astype(csr.indptr.dtype)
+    repeats = counts[csr.indices[entries]]
+    firsts = np.searchsorted(chosen.inputs, np.arange(len(counts)))[csr.indices[entries]]
+    pairs = (firsts - (repeats.cumsum() - repeats)).repeat(repeats) + np.arange(repeats.sum())
+    rows = np.searchsorted(csr.indptr, entries, "right") - 1
+    cells = (rows * n_classes).repeat(repeats) + chosen.classes[pairs]
+    values = csr.data[entries].repeat(repeats)
     return Singles(
         cells.astype(np.uint32),
         pairs.astype(np.uint32),

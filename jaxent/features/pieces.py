@@ -126,11 +126,16 @@ def _count_pieces(csr: Any) -> np.ndarray:
 def _cut(csr: Any, head: int, width: int, capacity: int) -> Pieces:
     n_rows, lengths = csr.shape[0], np.diff(csr.indptr)
     counts = -(np.minimum(head - lengths, 0) // width)
-    rows = np.repeat(np.arange(n_rows), lengths)
-    rank = np.arange(csr.nnz) - csr.indptr[rows]
-    piece, place = np.divmod(rank - head, width)
-    in_tail = head * n_rows + place * capacity + piece + (np.cumsum(counts) - counts)[rows]
-    slots = np.where(rank < head, rank * n_rows + rows, in_tail)
+    # With no more arrays of the size of the entries than it takes, since they set the peak memory.
+    index = np.int32 if head * n_rows + width * capacity < 2**31 else np.int64
+    rank = np.arange(csr.nnz, dtype=index) - csr.indptr[:-1].astype(index).repeat(lengths)
+    slots = ((np.cumsum(counts) - counts).astype(index) + index(head * n_rows)).repeat(lengths)
+    slots += (rank - index(head)) // index(width)
+    slots += (rank - index(head)) % index(width) * index(capacity)
+    first = rank < head
+    slots[first] = (
+        rank[first] * index(n_rows) + np.arange(n_rows, dtype=index).repeat(lengths)[first]
+    )
 
     def laid_out(entries: np.ndarray, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
         padded = np.zeros(head * n_rows + width * capacity, dtype)

@@ -118,7 +118,11 @@ class CRF(BaseEstimator):
         if sample_weight is not None:
             weight = np.asarray(sample_weights(sample_weight, len(lengths), np.dtype(float)))
 
-        matrix, copies, merged = _distinct_columns(attributes.to_csr())
+        names, (matrix, copies, merged) = (
+            attributes.names or (),
+            _distinct_columns(attributes.to_csr()),
+        )
+        del attributes  # its entries would add to the peak memory
         states = self._states(matrix, labels, weight.repeat(lengths), len(classes), least)
         links = self._transitions(labels, lengths, weight, len(classes), least)
         counts = np.diff(states.indptr)
@@ -150,10 +154,10 @@ class CRF(BaseEstimator):
 
         shared = weights[: states.nnz] / copies.repeat(counts)
         table = csr_array((shared, states.indices, states.indptr), states.shape)[merged]
-        table = table[: attributes.size]
+        table = table[: len(names)]
         table.eliminate_zeros()
         kept = np.diff(table.indptr) > 0
-        self.attributes_ = list(itertools.compress(attributes.names or (), kept))
+        self.attributes_ = list(itertools.compress(names, kept))
         self._classes = list(classes)
         self._weights = table.data, table.indices, table.indptr[np.r_[True, kept]]
         self._links = np.zeros(links.shape)
@@ -328,7 +332,8 @@ def _distinct_columns(matrix: Any) -> tuple[Any, np.ndarray, np.ndarray]:
     """
     if not matrix.shape[1]:
         matrix = csr_array((matrix.shape[0], 1))
-    rng, (values, codes) = np.random.default_rng(0), np.unique_inverse(matrix.data)
+    rng, values = np.random.default_rng(0), np.unique(matrix.data)
+    codes = np.searchsorted(values, matrix.data)
     by_row, by_value = (
         rng.integers(2**64, size=n, dtype="u8") for n in (matrix.shape[0], len(values))
     )
