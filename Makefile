@@ -33,6 +33,7 @@ bench: $(HAS)-bench
 	$(INSTALL) --no-deps --ignore-requires-python entropy-pooling
 	$(RUN) -m benchmarks
 	$(RUN) -m benchmarks.first_calls
+	$(RUN) -m benchmarks.chains
 	$(RUN) -m benchmarks.switched_off
 
 docs: $(HAS)-docs

@@ -52,6 +52,7 @@ nav:
       - Information measures: measures.md
       - Stating a problem: problems.md
       - Data and labels: data.md
+      - Labelling sequences: sequences.md
       - Your own family: families.md
       - Choosing a solver: solvers.md
       - Sweeps and derivatives: sweeps.md
@@ -67,4 +68,4 @@ nav:
       - Problems and features: api/problems.md
       - Solving and the dual: api/solving.md
       - Inference: api/inference.md
-      - Estimator, plots and data: api/extras.md
+      - Estimators, plots and data: api/extras.md

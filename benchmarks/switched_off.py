@@ -6,25 +6,43 @@ import sys
 from unittest import mock
 
 import jax
+import numpy as np
 
-from benchmarks import timing
+from benchmarks import conll, timing
 from benchmarks.report import factor, seconds
 from benchmarks.workloads import WORKLOADS
-from jaxent import _blocks
+from jaxent import Newton, Problem, _blocks
+from jaxent.features import pairs
 from jaxent.features.base import FeatureMap
 from jaxent.features.crossed import Crossed
 from jaxent.fitting import fit
-from jaxent.models import table
+from jaxent.models import chain, lattice, table
 from jaxent.models.table import Table
 from jaxent.solvers import control, linear, loop
 
 SWEEP, _, REWEIGHTING, DENSE, UNSCALED, BINARY, BANKING, *_ = WORKLOADS
 dense = importlib.import_module("jaxent.features.dense")  # a function has the same name
+crf = importlib.import_module("jaxent.sklearn.crf")
+CHUNKS = "`CRF`, 3,000 sentences of CoNLL-2000"
 _by_pairs, _prepared = Table._by_pairs, Table.prepared
 
 
 def without_draft(*arguments):
     return dataclasses.replace(_prepared(*arguments), has_draft=False)
+
+
+def chunking():
+    if sentences := conll.sentences("train"):
+        X, y = conll.chunking(sentences[:3000])
+        return lambda: crf.CRF().fit(X, y).n_iter_
+
+
+def in_logs(*given):
+    return lattice._in_logs(*given), False
+
+
+def all_columns(matrix):
+    return matrix, np.ones(matrix.shape[1]), np.arange(matrix.shape[1])
 
 
 # The path, its workload, and the attribute whose new value switches it off.
@@ -64,6 +82,12 @@ PATHS = [
     ),
     ("A second round for stragglers", SWEEP, loop, "_STRAGGLERS", 0),
     ("Chunks", SWEEP, fit, "chunk_size", lambda _: 2**30),
+    ("Conjugate gradients, and not secants", BANKING, Problem, "prefers_secants", True),
+    ("Secants, and not conjugate gradients", CHUNKS, crf, "Newton", lambda _: Newton("cg")),
+    ("The scaled recursion", CHUNKS, lattice, "scaled", in_logs),
+    ("A draft in float32", CHUNKS, chain, "_DRAFTED", 2**60),
+    ("Single entries for rare attributes", CHUNKS, pairs, "_LEAST_SINGLES", 2**60),
+    ("Merging equal columns", CHUNKS, crf, "_distinct_columns", all_columns),
 ]
 
 
@@ -79,7 +103,7 @@ def main():
     print("| Path | Workload | On | Off | Gain |\n" + "|---" * 5 + "|")
     for path, workload, *switch in PATHS:
         wanted = len(sys.argv) == 1 or any(word in path for word in sys.argv[1:])
-        if wanted and (run := WORKLOADS[workload]()):
+        if wanted and (run := (WORKLOADS | {CHUNKS: chunking})[workload]()):
             on = warm(run)
             with mock.patch.object(*switch):
                 off = warm(run)
