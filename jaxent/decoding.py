@@ -48,7 +48,7 @@ def decode(
         new: As in `predict`, like `lengths`, `mask`, `prior` and `groups`. By default, the
             problem's own data.
         n_best: Gives so many on a first axis, the best first. Where there are too few, the rest are
-            −1, or None if the labels are not numbers.
+            −1 (or one below a negative label), or None if the labels are not numbers.
         fixed: A label for each token or context, with None, NaN or −1 for those that are free; or a
             dict from positions to labels.
         return_log_probs: Also gives log P of each sequence's or context's outcome, given `fixed`

@@ -22,7 +22,7 @@ from jaxent.fitting.solution import Solution
 from jaxent.inputs.arrays import numbers
 from jaxent.inputs.checks import reworded
 from jaxent.inputs.labels import Labels
-from jaxent.inputs.matching import indexes, same_rows
+from jaxent.inputs.matching import checksum, require_rows, row_index
 from jaxent.inputs.sequences import count_tokens, read_flags, read_lengths
 from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
@@ -118,21 +118,21 @@ class Fitted(NamedTuple):
         lost = solution.remainder.ravel() if is_fit and solution.remainder is not None else None
         return cls(weights, lost, problem)
 
-    def trellis(self, new: New) -> tuple[Trellis, Labels | None]:
-        """A chain's paths, and the index of the tokens."""
+    def trellis(self, new: New) -> tuple[Trellis, Array]:
+        """A chain's paths, and the checksum of the tokens' index."""
         new.refuse("A chain's sequences are given by lengths=", "prior", "groups")
         if new.data is None:
             new.refuse("With no new data, a chain uses its own sequences", "lengths")
-            trellis, index = Trellis.of_fit(*self), None
+            trellis, index = Trellis.of_fit(*self), self.problem.index
         else:
             with reworded(_OLD_NAMES, "new"):
                 inputs = coded(self.problem.inputs.map, new.data, False)
-            tokens, index = count_tokens(inputs, "new"), inputs.row_labels
+            tokens, index = count_tokens(inputs, "new"), checksum(inputs.row_labels)
             lengths = read_lengths(tokens if new.lengths is None else new.lengths, tokens, "new")
             trellis = Trellis.of_new(*self, inputs, lengths)
         if new.mask is None:
             return trellis, index
-        same_rows({"new": index, **indexes(mask=new.mask)})
+        require_rows(np.zeros(()), row_index(new.mask, "mask"), index, "mask")
         classes = Labels(self.problem.classes)
         mask = read_flags(new.mask, "mask", (trellis.lanes.tokens, len(classes)), None, classes)
         return trellis.masked(mask), index
@@ -149,16 +149,20 @@ class Fitted(NamedTuple):
         given = Data(mask=new.mask, prior=prior)
         return features, of_candidates(features, new.groups, given, Goals(), problem.dtype)
 
-    def table(self, new: New) -> tuple[Array, TableProblem, Labels | None]:
-        """log P `[N, Y]`, a problem with its layout, and the index of the contexts."""
+    def table(self, new: New) -> tuple[Array, TableProblem, Array]:
+        """log P `[N, Y]`, a problem with its layout, and the checksum of its index."""
         if new.data is None:
             new.refuse("With no new data, a table uses its own", *New._fields[1:])
-            return _log_probs(*self), self.problem, None
+            return _log_probs(*self), self.problem, self.problem.layout.index
         with reworded(_OLD_NAMES, "new"):
             features, source = self.candidates(new)
             if source is not None:
-                return _log_probs(self.weights, self.lost, source), source, features.row_labels
-            return _on_fitted_scale(_log_shares, self, features, new.prior), self.problem, None
+                return _log_probs(self.weights, self.lost, source), source, source.layout.index
+            return (
+                _on_fitted_scale(_log_shares, self, features, new.prior),
+                self.problem,
+                checksum(None),
+            )
 
 
 def _in_float64(formula: Callable[..., jax.Array]) -> Callable[..., jax.Array]:

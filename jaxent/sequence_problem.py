@@ -41,6 +41,7 @@ class ChainProblem(Problem):
     observed: Array | None  # in the slots
     sample_weight: Array | None
     constraints: Constraints | None  # measured from the observed means
+    index: Array  # the checksum of the tokens' labels
     inputs: Outline = static()
     classes: tuple = static()
     weight_shape: tuple[int, ...] = static()
@@ -49,7 +50,7 @@ class ChainProblem(Problem):
     from_data = True
 
     def state_weights(self, weights: Any) -> Array:
-        """The weights as `[attributes, K]`, with zero for a pair that has none."""
+        """Weights, or a solution's, as `[attributes, K]`, with zero for a pair that has none."""
         return looked_up(self.counting(weights), self.state_places(np.arange(self.states.n_inputs)))
 
     def transition_weights(self, weights: Any) -> Array:
@@ -61,6 +62,7 @@ class ChainProblem(Problem):
         return namespace(places).where(places < self.states.size, places, self.size)
 
     def counting(self, weights: Any) -> Array:
+        weights = weights.weights if dataclasses.is_dataclass(weights) else weights  # type: ignore[union-attr]
         weights = as_real(self.arranged(weights, "weights"), "weights")
         check_shape(weights, "weights", self.weight_shape)
         return weights if self.live is None else weights * self.live
@@ -107,7 +109,7 @@ class ChainProblem(Problem):
 
     @property
     def prefers_secants(self) -> bool:  # type: ignore[override]
-        return chain.is_large(self.states)
+        return chain.is_large(self.states) and not chain.prefers_matrix(self.size, self.work)
 
     @property
     def data_eps(self) -> Array:

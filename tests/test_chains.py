@@ -281,6 +281,46 @@ def test_secants_reach_the_objective_that_conjugate_gradients_do(options, monkey
 
 
 @slow
+@pytest.mark.parametrize("penalty", [{"l1": 1e-3}, {"l1": 1e-5}, {"l2": 1e-5}], ids=str)
+def test_secants_are_not_fooled_by_a_plateau_between_close_columns(penalty):
+    rng = np.random.default_rng(0)
+    a, b, c = rng.normal(size=(3, 8000, 1))
+    y = (a * [1, 0, -1, 0] + b * [0, 1, 0, 0] + rng.gumbel(size=(8000, 4))).argmax(1)
+    X = np.hstack([a**0, 1e4 * a, 1e4 * a + b, c])
+    problem = chain_problem(X, y, lengths=[2] * 4000, **penalty)
+    best = solve(problem, jaxent.Newton("exact"), tol=1e-9)
+    assert_allclose(solve(problem, jaxent.Newton("lbfgs")).dual, best.dual, rtol=1e-6)
+
+
+@slow
+def test_secants_solve_a_sparse_classifier(monkeypatch):
+    monkeypatch.setattr("jaxent.models.table._LARGE", 0)
+    X, y = map(flat, chains.text(0, 1500))
+    problem = jaxent.classification_problem(X, y, l2=1e-3)
+    fit, wanted = solve(problem, jaxent.Newton("lbfgs")), solve(problem)
+    assert fit.steps > wanted.steps
+    assert_allclose(fit.probs, wanted.probs, atol=1e-4)
+
+
+def test_fixed_labels_and_masks_must_have_the_index_of_the_tokens():
+    X, y, _ = draw(0)
+    frame, labels = pd.DataFrame(X, range(14, 0, -1)), pd.Series(y, range(14, 0, -1))
+    for problem in (
+        chain_problem(frame, labels, lengths=LENGTHS),
+        jaxent.classification_problem(frame, labels),
+    ):
+        w = np.zeros(problem.size)
+        assert_array_equal(jaxent.decode(w, problem, fixed=labels), y)
+        for new in (None, frame):
+            with pytest.raises(ValueError, match="index"):
+                jaxent.decode(w, problem, new, fixed=labels.sort_index())
+    with pytest.raises(ValueError, match="index"):
+        jaxent.decode(
+            np.zeros(21), build(0, pairs="all")[0], frame, mask=pd.get_dummies(labels).sort_index()
+        )
+
+
+@slow
 def test_a_large_chain_under_jit_and_vmap_and_with_few_steps():
     with jax.enable_x64(False):
         penalties = jnp.array([1e-2, 1e-3])
@@ -368,6 +408,8 @@ def test_labelled_inputs_are_matched():
         ({"allowed": [[1, 1], [0, 1]]}, r"y\[3\], in sequence 1, is 0 after 1"),
         ({"allowed": [[0, -np.inf], [0, 0]]}, "true or false"),
         ({"pairs": "some"}, "pairs must be"),
+        ({"pairs": ("all", None)}, "pairs must be"),
+        ({"X": [[{"a": 1}], [{"a": 1}] * 3]}, "end to end"),
         ({"sample_weight": [1, 1, 1, 1]}, "sample_weight has shape"),
         (
             {"X": pd.DataFrame({"x": [1.0] * 4}), "y": pd.Series([0, 1, 1, 0], [3, 2, 1, 0])},

@@ -10,7 +10,7 @@ import pycrfsuite
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, cross_val_predict
 
 import jaxent
 from benchmarks import conll
@@ -41,6 +41,32 @@ def test_dicts_hold_strings_booleans_numbers_and_collections():
     )
     wanted = [[0, 2.5, 0, 0, 1, 1, 1, 1], [1, -1, 3, 1, 0, 0, 0, 0], [0] * 6 + [1, 2], [0] * 8]
     assert_array_equal(found.scores(np.eye(8)), wanted)
+
+
+def test_equal_values_have_one_name_however_they_are_held():
+    plain = from_dicts([{"pair": ("a", "b"), "set": {"x", "y"}, "n": 2}])
+    for other in (
+        {"set": frozenset("yx"), "n": 2.0},
+        {"set": dict.fromkeys("xy").keys(), "n": jax.numpy.float32(2)},
+    ):
+        found = from_dicts([{"pair": tuple(np.array(["a", "b"]))} | other])
+        assert found.names == plain.names
+        assert_array_equal(found.to_csr().toarray(), plain.to_csr().toarray())
+    with pytest.raises(ValueError, match="missing"):
+        from_dicts([{"n": pd.NA}])
+
+
+def test_a_map_of_dicts_can_be_traced():
+    tokens, labels = from_dicts(X[0] + X[1]), Y[0] + Y[1]
+
+    def marginals(tokens, new):
+        problem = jaxent.chain_problem(tokens, labels, lengths=[len(labels)], pairs="all")
+        w = np.sin(np.arange(problem.size))
+        return jaxent.probs(w, problem), jaxent.predict(w, problem, new)
+
+    given = tokens, from_dicts(X[2])
+    for found, wanted in zip(jax.jit(marginals)(*given), marginals(*given), strict=True):
+        assert_allclose(found, wanted)
 
 
 def test_a_classifier_takes_dicts_and_ignores_new_attributes():
@@ -141,6 +167,8 @@ def test_a_pair_whose_values_sum_below_zero_is_kept():
 def test_grid_search_and_a_limit_on_iterations(capsys):
     search = GridSearchCV(CRF(), {"c2": [0.1, 1e4]}, cv=2, error_score="raise").fit(X, Y)
     assert search.best_params_ == {"c2": 0.1}
+    held_out = cross_val_predict(CRF(), X, Y, cv=2)
+    assert list(held_out[15:]) == CRF().fit(X[:15], Y[:15]).predict(X[15:])
     with pytest.warns(ConvergenceWarning, match="max_iterations"):
         assert CRF(max_iterations=2, verbose=True).fit(X, Y).n_iter_ == 2
     assert "steps" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """Linear-chain conditional random fields."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -23,7 +24,7 @@ from jaxent.inputs.arrays import is_sparse
 from jaxent.inputs.checks import check_shape, is_code, require, reworded, sample_weights
 from jaxent.inputs.labels import Labels
 from jaxent.inputs.limits import MAX_CELLS, check_size
-from jaxent.inputs.matching import indexes, same_rows
+from jaxent.inputs.matching import checksum, indexes, same_rows
 from jaxent.inputs.sequences import count_tokens, read_flags, read_lengths
 from jaxent.placement import on_automatic_axes
 from jaxent.sequence_problem import ChainProblem, Weights
@@ -74,15 +75,17 @@ def chain_problem(
     >>> print(jaxent.decode(jaxent.solve(problem), problem, words[3:5]))
     ['D' 'N']
     """
+    _require_flat(X, "X", 1)
+    _require_flat(y, "y", 0)
     with reworded("^(features|dicts)", "X"):
         inputs = as_view(X)
-    same_rows({"X": inputs.row_labels, **indexes(y=y)})
+    index = same_rows({"X": inputs.row_labels, **indexes(y=y)})
     same_rows(indexes(lengths=lengths, sample_weight=sample_weight))
     lengths, dtype = read_lengths(lengths, count_tokens(inputs, "X"), "X"), precision(inputs)
-    if isinstance(y, list | tuple) and y and isinstance(y[0], list | tuple):
-        raise ValueError("y must hold a label for each token, with the sequences end to end.")
     labels, classes = read_classes(y, n_classes, "chain_problem")
     sharding = meshes.of_rows(inputs, sharding)
+    if sharding is not None and jax.process_count() > 1:
+        raise ValueError("A chain can be sharded over the devices of one process only.")
     groups, size = meshes.count_parts(sharding), len(classes)
     for shape in ((inputs.rows[0], size), (size, size)):
         advice = f"Are there really {size:,} labels? If so, use fewer tokens, or more devices."
@@ -114,8 +117,21 @@ def chain_problem(
     if sharding is not None:
         by_slot = meshes.placed((lanes.starts, lanes.owners, observed), sharding)
         lanes, observed = Lanes(by_slot[0], lanes.places, by_slot[1], lanes.count), by_slot[2]
-    arrays = states, links.astype(np.int32), allowed, live, lanes, observed, weight, None
-    problem = ChainProblem(*arrays, Outline.of(inputs), tuple(classes), (total,), dtype)
+    problem = ChainProblem(
+        states=states,
+        links=links.astype(np.int32),
+        allowed=allowed,
+        live=live,
+        lanes=lanes,
+        observed=observed,
+        sample_weight=weight,
+        constraints=None,
+        index=checksum(index),
+        inputs=Outline.of(inputs),
+        classes=tuple(classes),
+        weight_shape=(total,),
+        dtype=dtype,
+    )
     goals = Goals(None, problem.arranged(l1, "l1"), problem.arranged(l2, "l2"))
     constraints = build_constraints(goals, Weights(problem), 0, dtype)
     return dataclasses.replace(problem, constraints=constraints)
@@ -150,14 +166,30 @@ def _checked(
     return labels, weight
 
 
+def _require_flat(data: Any, name: str, rank: int) -> None:
+    """The likeliest slip is to pass a list of sequences. An entry of `data` has this rank."""
+    first: Any = data[0] if isinstance(data, list | tuple) and data else None
+    has_parts = isinstance(first, list | tuple | np.ndarray) and np.iterable(first) and len(first)
+    if has_parts and (isinstance(first[0], Mapping) or np.ndim(first[0]) >= rank):
+        raise ValueError(f"{name} is a list of sequences. Join them end to end.")
+
+
 def _kinds(pairs: Any, has_labels: bool) -> list[Any]:
-    both = list(pairs) if isinstance(pairs, tuple) else [pairs] if isinstance(pairs, str) else []
-    if len(both) != 2:
-        both = both * 2 if isinstance(pairs, str) else [""]
-    if any(isinstance(kind, str) and kind not in ("seen", "all") for kind in both):
+    """What decides the states' weights, and what the transitions'."""
+
+    def is_kind(kind: Any) -> bool:
+        return kind in ("seen", "all") if isinstance(kind, str) else np.ndim(kind) == 2
+
+    both = (pairs, pairs) if isinstance(pairs, str) else pairs
+    if (
+        not isinstance(both, tuple)
+        or len(both) != 2
+        or is_traced(both)
+        or not all(map(is_kind, both))
+    ):
         raise ValueError(
-            "pairs must be 'seen', 'all', or a tuple of such a word or a mask for the states and "
-            f"another for the transitions, not {pairs!r}."
+            "pairs must be 'seen', 'all', or a tuple of such a word or a concrete mask for the "
+            f"states and another for the transitions, not {pairs!r}."
         )
     return ["all" if isinstance(kind, str) and not has_labels else kind for kind in both]
 
@@ -216,12 +248,20 @@ def _transitions(
         return np.asarray(read_flags(kind, "pairs[1]", shape, classes, classes)), None
     if kind == "all":
         return np.ones(shape, bool), None
-    xp = namespace(labels, counts)
-    cells = xp.roll(labels, 1) * len(classes) + labels
-    if is_traced(cells, counts):
-        seen = jnp.zeros(shape, bool).ravel().at[cells].max(counts)
-        return np.ones(shape, bool), seen.reshape(shape)
-    return np.bincount(cells, counts, np.prod(shape)).reshape(shape) > 0, None
+    seen = count_transitions(labels, counts, len(classes)) > 0
+    return (np.ones(shape, bool), seen) if is_traced(seen) else (np.asarray(seen), None)
+
+
+def count_transitions(labels: Array, mass: Array, n_classes: int) -> Array:
+    """`[K, K]`: the mass of the tokens that each transition leads to. A first token has none."""
+    if not is_traced(labels, mass):
+        labels, mass = np.asarray(labels), np.asarray(mass)
+    xp, size = namespace(labels, mass), n_classes**2
+    cells = xp.roll(labels, 1) * n_classes + labels
+    total = (
+        np.bincount(cells, mass, size) if xp is np else jnp.bincount(cells, 1.0 * mass, length=size)
+    )
+    return total.reshape(n_classes, n_classes)
 
 
 def _packed(
@@ -234,7 +274,8 @@ def _packed(
     sharding: NamedSharding | None,
 ) -> Pairs:
     """The states' features, with a row for each slot."""
-    tokens = lanes.packed(np.arange(inputs.rows[0], dtype=np.int32))
+    filler = np.diff(matrix.indptr).argmin() if is_sparse(matrix) else 0
+    tokens = lanes.packed(np.arange(inputs.rows[0], dtype=np.int32), filler)
     if is_sparse(matrix):
         return pairs_of_matrix(matrix[tokens], n_classes, chosen, dtype, sharding)
     if matrix is not None:

@@ -75,7 +75,8 @@ def _picked(new: Any, *headers: Labels | None) -> Any:
 @coded.register(Dense)
 @coded.register(Sparse)
 def _(fitted: Attributes | Dense | Sparse, new: Any, grouped: bool) -> FeatureMap:
-    if isinstance(fitted.labels, Vocabulary) and not is_sparse(new) and not frames.is_frame(new):
+    is_table = frames.is_frame(new) or getattr(getattr(new, "dtype", None), "kind", "O") in "biuf"
+    if isinstance(fitted.labels, Vocabulary) and not is_table:
         if isinstance(new, Attributes):
             return new.in_vocabulary(fitted.labels)
         if not isinstance(new, FeatureMap):

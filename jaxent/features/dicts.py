@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxent._arrays import Array, pytree, static
+from jaxent._arrays import Array, is_traced, pytree, static
 from jaxent.features.base import Entrywise, FeatureMap, Offsets
 from jaxent.features.sparse import Sparse, sparse
+from jaxent.inputs.keys import is_missing, key
 from jaxent.inputs.labels import Labels, index_of
 
 _COLLECTIONS = (list, tuple, set, frozenset, np.ndarray)
@@ -81,13 +82,21 @@ class Attributes(FeatureMap):
         assert self.labels is not None
         if known.separator != self.labels.separator:
             raise ValueError(f"new must be built with separator={known.separator!r}, as X was.")
-        columns = _columns(self.names, known)[self.columns]
+        places = _columns(self.names, known)
+        if is_traced(self):
+            columns = jnp.asarray(places)[self.columns]
+            values = self.values * (columns >= 0)
+            return Attributes(values, columns.clip(0), self.offsets, len(known), known)
+        columns = places[self.columns]
         return _known_only(self.values, columns, self.offsets, known, self.row_labels)
 
     def as_sparse(self) -> Sparse:
         return dataclasses.replace(sparse(self.to_csr()), labels=self.labels)
 
     def prepared(self, dtype: np.dtype, mask: Array | None, anchor: bool) -> tuple[Any, Offsets]:
+        if is_traced(self):
+            ready = dataclasses.replace(self, values=self.values.astype(dtype), row_labels=None)
+            return ready, (np.zeros((1, self.size), dtype),)
         return self.as_sparse().prepared(dtype, mask, anchor)
 
 
@@ -189,23 +198,25 @@ def _entries(row: Any, i: int) -> Any:
 
 
 def _numbered(rows: list) -> tuple[np.ndarray, list]:
+    """It raises `TypeError` if a value holds others."""
     seen: dict[Any, int] = collections.defaultdict(itertools.count().__next__)
-    return np.fromiter(map(seen.__getitem__, itertools.chain.from_iterable(rows)), np.int32), list(
-        seen
-    )
+    codes = np.fromiter(map(seen.__getitem__, itertools.chain.from_iterable(rows)), np.int32)
+    if any(type(entry) is tuple and type(entry[-1]) is frozenset for entry in seen if entry):
+        raise TypeError
+    return codes, list(seen)
 
 
 def _flattened(entries: Any, separator: str, row: int, prefix: str = "") -> Iterator[Any]:
     for entry in entries:
-        if isinstance(entry, Mapping | list):
+        if not (isinstance(entry, str | bytes) or (type(entry) is tuple and len(entry) == 2)):
             raise BadRow(row, f"holds a {type(entry).__name__}, but must hold strings.")
-        key, value = entry if type(entry) is tuple and len(entry) == 2 else (entry, 1)
-        name = prefix + _text(key)
-        if isinstance(value, np.ndarray) and not value.ndim:
-            value = value.item()
+        pair: Any = entry if type(entry) is tuple else (entry, 1)
+        label, value = pair
+        name = prefix + _text(label)
+        value = value.item() if getattr(value, "shape", None) == () else value
         if isinstance(value, Mapping):
             yield from _flattened(value.items(), separator, row, name + separator)
-        elif isinstance(value, list | set | np.ndarray):
+        elif isinstance(value, Iterable) and not isinstance(value, str | bytes | tuple):
             if not all(isinstance(item, str | bytes) for item in value):
                 raise BadRow(
                     row,
@@ -218,7 +229,7 @@ def _flattened(entries: Any, separator: str, row: int, prefix: str = "") -> Iter
 
 
 def _text(item: Any) -> str:
-    return item.decode(errors="backslashreplace") if isinstance(item, bytes) else str(item)
+    return item.decode(errors="backslashreplace") if isinstance(item, bytes) else str(key(item))
 
 
 def _interpreted(entries: list, separator: str) -> tuple[list, np.ndarray]:
@@ -231,12 +242,14 @@ def _interpreted(entries: list, separator: str) -> tuple[list, np.ndarray]:
             if not isinstance(entry, str | bytes):
                 values[i] = np.nan
             continue
-        key, value = entry
-        if type(key) is str and type(value) is str:
-            names.append(key + separator + value)
-        elif isinstance(value, numbers.Number | np.bool_):
-            names.append(_text(key))
-            values[i] = np.nan if isinstance(value, complex) else value
+        label, value = entry
+        if type(label) is str and type(value) is str:
+            names.append(label + separator + value)
+        elif value is None:
+            names.append(None)
+        elif isinstance(value, numbers.Number | np.bool_) or is_missing(value):
+            names.append(_text(label))
+            values[i] = np.nan if isinstance(value, complex) or is_missing(value) else value
         else:
-            names.append(None if value is None else _text(key) + separator + _text(value))
+            names.append(_text(label) + separator + _text(value))
     return names, values

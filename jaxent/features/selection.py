@@ -7,7 +7,7 @@ from typing import Self
 import jax
 import numpy as np
 
-from jaxent._arrays import Array, namespace, pytree, static
+from jaxent._arrays import Array, is_traced, namespace, pytree, static
 from jaxent.features.base import Entrywise, FeatureMap, Offsets
 from jaxent.features.categorical import Categorical
 from jaxent.features.combined import Concatenation
@@ -47,6 +47,8 @@ def _(features: Sparse, rows: np.ndarray) -> FeatureMap:
 
 @take_rows.register
 def _(features: Attributes, rows: np.ndarray) -> FeatureMap:
+    if is_traced(features):
+        return Rows(features, rows.ravel(), rows.shape)
     return take_rows(features.as_sparse(), rows)
 
 

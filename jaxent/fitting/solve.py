@@ -64,7 +64,8 @@ def solve(
             1e-10 in float64 and 1e-5 in float32. A large fit with an `l2` on every weight but the
             intercept stops once its probabilities are right to 1e-4, and a large penalised chain
             once its objective is to 1e-6.
-        max_steps: By default 2,000 for Newton, 20,000 for optax and 200,000 for iterative scaling.
+        max_steps: By default 2,000 for Newton, 10,000 with `"lbfgs"`, 20,000 for optax and
+            200,000 for iterative scaling.
         init: Weights to start from. By default zeros.
         throw: If there is no answer, raise `SolveError`, or give NaN when traced. An eager
             `BOUNDARY` warns. With `False`, return the last iterate and its status in silence.

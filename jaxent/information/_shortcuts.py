@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxent._arrays import Array, Logits
@@ -56,7 +57,9 @@ def _weigh(given: Given, axes: Axes) -> _Weights:
 
 def _sum(terms: Array, axes: Axes) -> Array:
     # Fused with the arithmetic that follows, a sum over many members is six times slower on a CPU.
-    return terms.sum(axes)
+    # XLA cannot fuse through this selection.
+    sums = terms.sum(axes)
+    return sums if sums.dtype == np.float64 else jnp.where(jnp.isnan(sums), jnp.nan, sums)
 
 
 def _mean(weights: _Weights, values: Array, axes: Axes) -> Array:

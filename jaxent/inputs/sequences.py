@@ -10,7 +10,7 @@ from jaxent.inputs.arrays import as_array, numbers
 from jaxent.inputs.checks import check_shape, is_code, require
 from jaxent.inputs.keys import keys
 from jaxent.inputs.labels import Labels, columns_of, index_of
-from jaxent.inputs.matching import Axis, same_rows
+from jaxent.inputs.matching import Axis, require_rows
 
 
 def count_tokens(inputs: Any, name: str) -> int:
@@ -55,15 +55,18 @@ def read_flags(
     return flags == 1
 
 
-def read_fixed(data: Any, classes: Sequence, count: int, index: Labels | None) -> Array | None:
-    """`[count, K]`: which labels each row may have, given one for some of the rows."""
+def read_fixed(data: Any, classes: Sequence, count: int, index: Array) -> Array | None:
+    """`[count, K]`: which labels each row may have, given one for some of the rows.
+
+    `index` is the checksum of the rows' labels.
+    """
     if data is None:
         return None
     if isinstance(data, Mapping):
         if (stray := next((t for t in data if t not in range(count)), None)) is not None:
             raise ValueError(f"fixed has the key {stray!r}, which is no position below {count}.")
         data = [data.get(t) for t in range(count)]
-    same_rows({"new": index, "fixed": index_of(data)})
+    require_rows(np.zeros(()), index_of(data), index, "fixed")
     if is_traced(data):
         labels = as_array(data)
         check_shape(labels, "fixed", (count,))

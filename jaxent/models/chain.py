@@ -191,7 +191,7 @@ class Chain(Model):
         return inverse
 
     def prefers_matrix(self, size: int) -> bool:
-        return size <= 512 and size * self.work <= 2e7
+        return prefers_matrix(size, self.work)
 
     def for_secants(self) -> Self:
         narrow = cast_floats(self, np.float32) if self.work > _DRAFTED else None
@@ -225,6 +225,10 @@ class Chain(Model):
 def work_of(states: Pairs) -> int:
     slots, size = states.rows
     return states.work + slots * size**2
+
+
+def prefers_matrix(size: int, work: int) -> bool:
+    return size <= 64 or (size <= 512 and size * work <= 2e7)
 
 
 def is_large(states: Pairs) -> bool:

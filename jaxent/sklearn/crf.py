@@ -15,13 +15,14 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
 from jaxent._arrays import pytree
-from jaxent.constructors.chain import chain_problem, seen_with
+from jaxent.constructors.chain import chain_problem, count_transitions, seen_with
 from jaxent.features.dicts import Attributes, BadRow, Vocabulary, read_dicts
 from jaxent.fitting.solve import solve
 from jaxent.inputs.categories import encode_in_order
 from jaxent.inputs.checks import reworded, sample_weights
 from jaxent.inputs.keys import keys, refuse_incomparable
-from jaxent.inputs.matching import indexes, same_rows
+from jaxent.inputs.limits import check_size
+from jaxent.inputs.matching import checksum, indexes, same_rows
 from jaxent.inputs.sequences import read_fixed
 from jaxent.sequence_problem import ChainProblem
 from jaxent.solvers.loop import Status
@@ -29,7 +30,6 @@ from jaxent.solvers.newton import Newton
 from jaxent.trellis import Trellis
 
 _SEPARATOR = ":"  # CRFsuite's
-_DEFAULTS = {"c1": 0.0, "c2": 1.0, "min_freq": 0, "max_iterations": None}
 
 
 @pytree
@@ -99,9 +99,9 @@ class CRF(BaseEstimator):
         self.verbose = verbose
         self.algorithm = algorithm
 
-    def _number(self, name: str) -> Any:
+    def _number(self, name: str, default: float | None) -> Any:
         if (value := getattr(self, name)) is None:
-            return _DEFAULTS[name]
+            return default
         if not (isinstance(value, Real) and 0 <= float(value) < np.inf):
             raise ValueError(f"{name} must be a finite number from zero up, but is {value!r}.")
         return value
@@ -110,7 +110,8 @@ class CRF(BaseEstimator):
         """Fit to sequences and their labels. A sample weight says how often a sequence counts."""
         if self.algorithm not in (None, "lbfgs"):
             raise ValueError(f"algorithm must be 'lbfgs', the only one, not {self.algorithm!r}.")
-        c1, c2, least, most_steps = map(self._number, _DEFAULTS)
+        c1, c2 = self._number("c1", 0), self._number("c2", 1)
+        least, most_steps = self._number("min_freq", 0), self._number("max_iterations", None)
         same_rows(indexes(X=X, y=y, sample_weight=sample_weight))
         attributes, lengths = _read(X, _SEPARATOR)
         labels, classes = _encoded(_flat_labels(y, lengths, "y"), lengths)
@@ -118,10 +119,8 @@ class CRF(BaseEstimator):
         if sample_weight is not None:
             weight = np.asarray(sample_weights(sample_weight, len(lengths), np.dtype(float)))
 
-        names, (matrix, copies, merged) = (
-            attributes.names or (),
-            _distinct_columns(attributes.to_csr()),
-        )
+        names = attributes.names or ()
+        matrix, copies, merged = _distinct_columns(attributes.to_csr())
         del attributes  # its entries would add to the peak memory
         states = self._states(matrix, labels, weight.repeat(lengths), len(classes), least)
         links = self._transitions(labels, lengths, weight, len(classes), least)
@@ -171,7 +170,9 @@ class CRF(BaseEstimator):
             mass = csr_array((weight, labels, np.arange(len(labels) + 1)), (len(labels), n_classes))
             chosen = abs(matrix.T @ mass) >= least
         elif self.all_possible_states:
-            chosen = csr_array(np.ones((matrix.shape[1], n_classes), bool))
+            shape = matrix.shape[1], n_classes
+            check_size(shape, "The weights", "Leave all_possible_states off, or set min_freq.")
+            chosen = csr_array(np.ones(shape, bool))
         else:
             chosen = seen_with(matrix, labels, weight > 0, n_classes)
         return chosen.tocsr().sorted_indices()
@@ -181,14 +182,18 @@ class CRF(BaseEstimator):
     ) -> np.ndarray:
         mass = weight.repeat(lengths)
         mass[(lengths.cumsum() - lengths)[lengths > 0]] = 0
-        counts = np.bincount(np.roll(labels, 1) * n_classes + labels, mass, n_classes**2)
-        chosen = (counts >= least) & ((counts > 0) | bool(self.all_possible_transitions))
-        return chosen.reshape(n_classes, n_classes)
+        counts = count_transitions(labels, mass, n_classes)
+        return (counts >= least) & ((counts > 0) | bool(self.all_possible_transitions))
 
     @property
     def classes_(self) -> list:
         """The labels, sorted."""
         return list(self._fitted()._classes)
+
+    @property
+    def num_attributes_(self) -> int:
+        """How many `attributes_` there are."""
+        return len(self._fitted().attributes_)
 
     @property
     def state_features_(self) -> dict[tuple[str, Any], float]:
@@ -221,7 +226,7 @@ class CRF(BaseEstimator):
         attributes, lengths = _read(X, self._tagger[0])
         scores = (attributes.to_csr() @ self._tagger[1]).toarray()
         fixed = None if fixed is None else _flat_labels(fixed, lengths, "fixed")
-        mask = read_fixed(fixed, self._classes, len(scores), None)
+        mask = read_fixed(fixed, self._classes, len(scores), checksum(None))
         return Trellis.of_scores(scores, self._links, lengths).masked(mask), lengths
 
     def predict(self, X: Iterable, *, fixed: Iterable | None = None) -> list[list]:
@@ -321,14 +326,23 @@ def _encoded(labels: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, Seque
     return codes, keys(classes)
 
 
+class _Ragged(list):
+    """A list that NumPy takes as one object for each sequence, as `cross_val_predict` needs."""
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.fromiter(self, object, len(self))
+
+
 def _nested(flat: list, lengths: np.ndarray) -> list[list]:
-    return [flat[start:end] for start, end in itertools.pairwise([0, *lengths.cumsum().tolist()])]
+    ends = itertools.pairwise([0, *lengths.cumsum().tolist()])
+    return _Ragged(flat[start:end] for start, end in ends)
 
 
 def _distinct_columns(matrix: Any) -> tuple[Any, np.ndarray, np.ndarray]:
     """The distinct columns, how many copies each has, and which one each column is.
 
     A third of a text's attributes repeat another: those that occur once, at the same token.
+    They are found by a random hash of 64 bits, and are not compared again.
     """
     if not matrix.shape[1]:
         matrix = csr_array((matrix.shape[0], 1))

@@ -30,11 +30,9 @@ _MOST_RIDGE = 1e-4  # a covariance that needs more to be factored is not semidef
 _MOST_IDLE = 16  # accepted steps in a row that bring nothing
 _DRAFTED = 5e-5  # a slope from which one more step ends a draft
 _HOPELESS = 1e3  # a slope that says the targets are far out, or out of reach
-_MOST_STEPS = {True: 12, False: 60}  # rough ones with a matrix, and without
+_MOST_ROUGH, _MOST_INEXACT = 12, 60  # rough steps with a matrix, and with conjugate gradients
 _RENEWAL = 8  # secants, after which the variances are found again
 _SHORTEST = 1e-8  # of a direction; if less of it does not raise Ψ, the secants have misled
-_MOST_LEARNT = 500  # steps by secants, unless they may stop by the objective
-_SETTLED = 1e-8  # a slope at which they leave off, if they cannot prove an end
 _MOST_KEPT = 256  # weights whose covariance is carried from step to step
 
 
@@ -53,7 +51,6 @@ class Newton(Method):
     """
 
     hessian: Literal["auto", "exact", "cg", "lbfgs", "autodiff"] = "auto"
-    max_steps = 2000
     first_notes = Direction(), Control()
 
     def __post_init__(self) -> None:
@@ -61,6 +58,10 @@ class Newton(Method):
             raise ValueError(
                 f"hessian must be auto, exact, cg, lbfgs or autodiff, not {self.hessian!r}."
             )
+
+    @property
+    def max_steps(self) -> int:  # type: ignore[override]
+        return 10_000 if self.takes_many_steps else 2000
 
     @property
     def takes_many_steps(self) -> bool:
@@ -154,7 +155,7 @@ class NewtonStep:
             notes=(last, control.after_failure(last, trial, retry)),
         )
         # A draft's last step needs no check, as the next pass evaluates it anyway.
-        drafted = effort.draft & accepted & (aim.slope < _DRAFTED) & (not self.secants)
+        drafted = not self.secants and effort.draft & accepted & (aim.slope < _DRAFTED)
         kept = {"memory": at.covariance} if self._remembers(search) else {}
         after = replaced_if(
             accepted,
@@ -174,16 +175,20 @@ class NewtonStep:
         idle = control.idle_steps >= _MOST_IDLE
         ended = accepted & tolerance.is_reached(trial, last, aim, effort.rough, idle)
         on_face = trial.face == ON_FACE
-        if learns is not False:  # a slope from secants is no evidence
-            close, mark = tolerance.is_close(now, trial, search.memory, effort.draft, accepted)
-            after = after._replace(memory=after.memory._replace(mark=mark))
-            drafted, ended = close, jnp.where(learns, close, ended)
-            on_face &= jnp.logical_not(learns)
-        unusual = effort.rough & self._is_unusual(search, control, trial, aim, accepted)
+        if self.secants:
+            close, hopeless, marked = tolerance.by_secants(now, trial, after.memory, effort.draft)
+            after, drafted = after._replace(memory=marked), accepted & close
+            ended, on_face = (
+                drafted | jnp.where(learns, False, ended),
+                jnp.where(learns, False, on_face),
+            )
+            unusual = hopeless | (~accepted & (control.length < _SHORTEST))
+        else:
+            unusual = self._is_unusual(search.steps, control, last, trial, aim, accepted)
         return after, Evidence(
             solved=jnp.where(effort.draft, drafted, ended & aim.sharp),
             refuted=aim.refuted,
-            stuck=ended | idle | (control.trust < TINY) | unusual,
+            stuck=ended | idle | (control.trust < TINY) | (effort.rough & unusual),
             invalid=trial.is_start & ~accepted & ~retry,
             on_face=on_face,
         )
@@ -226,15 +231,10 @@ class NewtonStep:
         return self.problem.model.expand(jnp.where(crossed, 0, weights), self.matrix, effort)
 
     def _is_unusual(
-        self, search: Search, control: Control, trial: Trial, aim: Aim, moved: Array
+        self, steps: Array, control: Control, last: Direction, trial: Trial, aim: Aim, moved: Array
     ) -> Array:
         """Whether rough passes should leave this problem to exact ones."""
-        if self.secants:
-            tolerance, lost = self.tolerance, ~moved & (control.length < _SHORTEST)
-            can_end = tolerance.bounded | (tolerance.penalised & tolerance.by_objective)
-            slow = (search.steps >= _MOST_LEARNT) & ~(can_end & tolerance.by_objective)
-            return lost | slow | (moved & (aim.slope < _SETTLED) & ~can_end)
-        last, slow = search.notes[0], search.steps + 1 >= _MOST_STEPS[self.matrix]
+        slow = steps + 1 >= (_MOST_ROUGH if self.matrix else _MOST_INEXACT)
         near_face = (trial.face > NO_FACE) & ~self.tolerance.bounded
         receding = aim.slope > jnp.clip(4 * last.slope, FIRST_TRUST, _HOPELESS)
         return slow | (control.idle_steps >= 2) | near_face | (self.matrix & moved & receding)

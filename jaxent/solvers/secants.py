@@ -13,6 +13,7 @@ from jaxent.solvers.scaled import ScaledProblem
 
 _FEWEST, _MOST = 8, 24  # secants; tripling them saves a tenth of the steps
 _ROOM = 2**23  # numbers that the moves may take, so that reading them costs less than that
+_FEWEST_STEPS = 80  # by which to judge a plateau
 _BOLDNESS = 1.5  # times the usual stretch, whose steps stop a third short of the line's maximum
 
 
@@ -39,6 +40,19 @@ class Secants(NamedTuple):
         moves, falls = (jnp.zeros((rows, size), np.float32) for _ in range(2))
         overlaps, zero = np.zeros((rows, rows), np.float32), np.zeros(())
         return cls(moves, falls, overlaps, zero, np.ones((), np.float32), (zero - np.inf, zero))
+
+    def marked(self, dual: Array, notable: Array) -> Secants:
+        """With a new mark, if Ψ has risen notably since the last. A negative amount resets it."""
+        rose = (notable < 0) | (dual > self.mark[0] + notable)
+        level, since = (
+            jnp.where(rose, dual, self.mark[0]),
+            jnp.where(rose, self.count, self.mark[1]),
+        )
+        return self._replace(mark=(level, since))
+
+    def are_still(self, share: Array) -> Array:
+        """Whether the mark has stood for this share of the steps."""
+        return self.count - self.mark[1] >= share * jnp.maximum(self.count, _FEWEST_STEPS)
 
     def aimed(
         self, problem: ScaledProblem, at: Expansion, gap: Array, step: tuple

@@ -1,8 +1,5 @@
 """When Newton's method has arrived. A small gradient is not enough if columns nearly repeat."""
 
-from functools import partial
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -22,7 +19,9 @@ _BEND = 30  # times its square, the residual that even an exact step may leave
 _COARSEST = 0.4  # the relative error of a solve; a step with more gains little
 _NOTHING = 1e-12  # a slope that moves no probability in its sixth digit
 _OBJECTIVE = 1e-6  # the relative error in Ψ at which a large chain stops
-_LEAST_STILL = 20  # steps
+_NOISY = 20  # times that, a gain which stands clear of a draft's rounding
+_SLACK, _FAR = 0.05, 100  # times its `l1`: a gap that a plateau may leave, and one far from that
+_MOST_SECANTS = 1000  # a few badly conditioned columns can drag them out
 
 
 class Tolerance:
@@ -30,7 +29,8 @@ class Tolerance:
 
     Attributes:
         bounded: Whether the penalty bounds the error by the gradient, which spares a last solve.
-        penalised: Whether every weight is held by `l2` or by `l1`.
+        by_objective: Whether a small duality gap is enough.
+        width: Each weight's `l1`, for steps by secants.
         finest: The least that `tol` may be tightened to.
         distance: That to the optimum which may be left, in the scores' root mean square.
     """
@@ -52,8 +52,8 @@ class Tolerance:
             )
             self.finest = jnp.where(self.bounded, _FINEST, self.finest)
         self.by_objective = self.is_loose and model.stops_by_objective
-        constraints = problem.constraints
-        self.penalised = self.bounded | ((self.penalty > 0) | constraints.has_kink).all()
+        lower, upper = problem.constraints.lower, problem.constraints.upper
+        self.width = None if upper is None or not secants else (upper - lower) / 2
         # Conjugate gradients can underestimate the distance.
         self.distance = jnp.maximum(0 if tol is None else tol, _DISTANCE) / (1 if matrix else 10)
 
@@ -79,25 +79,31 @@ class Tolerance:
         useful = jnp.minimum(jnp.sqrt(now.residual), _BEND * now.residual)
         return jnp.fmax(useful, enough).clip(linear.FINEST, _COARSEST)
 
-    def is_close(
-        self, now: Optimality, trial: Trial, secants: Secants, draft: Array, accepted: Array
-    ) -> tuple[Array, tuple[Array, Array]]:
-        """Whether steps by secants have arrived; and their new mark.
+    def by_secants(
+        self, now: Optimality, trial: Trial, secants: Secants, draft: Array
+    ) -> tuple[Array, Array, Secants]:
+        """Whether the search has arrived, whether it should leave the secants, and their new mark.
 
-        A draft, or a large chain, needs only the objective. With `l2` on every weight, the duality
-        gap proves that. With `l1` alone there is no useful bound, and Ψ must have all but stood
-        still for the last quarter of the steps.
+        Their slope is no evidence. With `l2` on every weight, the duality gap bounds the error in
+        Ψ, which is all that a draft or a large chain needs. With `l1` alone, Ψ must have all but
+        stopped rising, and every gap be small beside its `l1`. A plateau alone may hide a
+        direction, but then none gains more than a small share of what it adds to the penalty.
         """
         enough = _OBJECTIVE * jnp.abs(now.dual) * jnp.where(draft, 0.9, 1)
         duality_gap = jnp.sum(now.gap**2 / jnp.where(now.gap == 0, 1, 2 * self.penalty))
-        rose = accepted & (now.dual > secants.mark[0] + enough / 2)
-        level, since = jax.tree.map(
-            partial(jnp.where, rose), (now.dual, secants.count), secants.mark
-        )
-        still = secants.count - since >= jnp.maximum(secants.count / 4, _LEAST_STILL)
-        close = (duality_gap <= enough) | (still & (draft | (self.penalised & ~self.bounded)))
+        close, hopeless = duality_gap <= enough, secants.count >= _MOST_SECANTS
+        notable = jnp.where(trial.is_start, -1, enough * jnp.where(draft, _NOISY, 0.5))
+        secants = secants.marked(jnp.where(trial.rose, now.dual, -jnp.inf), notable)
+        stopped = secants.are_still(1 / 4)
+        if (width := self.width) is not None:
+            # In units of its `l1`; a weight that has none must leave nothing to gain.
+            slight = now.gap**2 <= 2 * self.penalty * enough / len(width)
+            largest = jnp.where(slight, 0, jnp.abs(now.gap) / width).max()
+            close |= ~self.bounded & stopped & (largest <= _SLACK)
+            hopeless &= self.bounded | (largest > _FAR)
+            stopped = secants.are_still(jnp.where(draft, 1 / 4, 1 / 2))
         close = (close & (draft | self.by_objective)) | (trial.met & self.bounded)
-        return accepted & close, (level, since)
+        return close, hopeless | (stopped & ~self.bounded), secants
 
     def is_reached(
         self, trial: Trial, last: Direction, aim: Aim, rough: Array, idle: Array
