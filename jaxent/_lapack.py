@@ -11,7 +11,7 @@ from jaxent.inputs.meshes import count_devices
 
 
 def guarded(factorise: Callable[..., Any], *arrays: Array) -> Any:
-    """On several CPU devices, a batch of LAPACK calls deadlocks jaxlib 0.10: take one at a time."""
+    """On several CPU devices, a batch of LAPACK calls can deadlock: take one at a time."""
     if count_devices(arrays) == 1:
         return factorise(*arrays)
     in_turn = jax.custom_batching.sequential_vmap(lambda *arrays: factorise(*arrays))

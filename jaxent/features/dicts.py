@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import numbers
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -149,32 +150,37 @@ class BadRow(ValueError):
 def read_dicts(dicts: Iterable[Any], known: Vocabulary | str) -> Attributes:
     """In a known vocabulary, or in a new one with this separator.
 
-    Equal entries are numbered by a loop that runs in C, so that each is interpreted only once.
+    Keys and values are numbered by loops that run in C, so that each is interpreted only once.
     """
     if isinstance(dicts, Mapping | str):
         raise ValueError("dicts must be a list with a dict for each row. Put one row in a list.")
     separator = known if isinstance(known, str) else known.separator
-    rows = [_entries(row, i) for i, row in enumerate(dicts)]
+    rows = list(dicts)
     try:
-        codes, distinct = _numbered(rows)
-    except TypeError:  # a list or a dict among the values
-        rows = [list(_flattened(row, separator, i)) for i, row in enumerate(rows)]
-        codes, distinct = _numbered(rows)
-    offsets = np.cumsum([0, *map(len, rows)])
-    names, values = _interpreted(distinct, separator)
-    if not (ok := np.isfinite(values)).all():
-        code = int(ok.argmin())
-        row = int(np.searchsorted(offsets, (codes == code).argmax(), "right")) - 1
+        by_value, values = _numbered(map(_values_of, rows, range(len(rows)), strict=True))
+        if frozenset in map(type, values):
+            raise TypeError
+    except TypeError:  # some values hold others
+        flat = [list(_flattened(row, separator, i)) for i, row in enumerate(rows)]
+        rows = [[name for name, _ in row] for row in flat]
+        by_value, values = _numbered((value for _, value in row) for row in flat)
+    (by_key, labels), offsets = _numbered(rows), np.cumsum([0, *map(len, rows)])
+    endings, amounts = _interpreted(values, separator)
+    if not (ok := np.isfinite(amounts)[by_value]).all():
+        entry = int(ok.argmin())
         raise BadRow(
-            row,
-            f"has {distinct[code]!r}, but an attribute is a string, or a key with a string or a "
-            "finite number. Leave out a key whose value is missing, or give it None.",
+            int(np.searchsorted(offsets, entry, "right")) - 1,
+            f"has {labels[by_key[entry]], values[by_value[entry]]!r}, but a number must be finite "
+            "and real. Leave out a key whose value is missing, or give it None.",
         )
+    pairs, codes = np.unique_inverse(by_key.astype(np.int64) * len(values) + by_value)
+    starts, ends = np.divmod(pairs, max(len(values), 1))
+    names = np.fromiter(map(_text, labels), object)[starts] + np.array(endings, object)[ends]
+    names[np.array([value is None for value in values], bool)[ends]] = None
     if isinstance(known, str):
         known = Vocabulary(tuple(sorted(set(names) - {None})), separator)
-    return _known_only(
-        values[codes], _columns(names, known)[codes], offsets, known, index_of(dicts)
-    )
+    columns = _columns(names.tolist(), known)[codes]
+    return _known_only(amounts[by_value], columns, offsets, known, index_of(dicts))
 
 
 def _columns(names: Any, known: Vocabulary) -> np.ndarray:
@@ -189,67 +195,56 @@ def _known_only(
     return Attributes(values, columns, offsets.astype(np.int32), len(known), known, index)
 
 
-def _entries(row: Any, i: int) -> Any:
+def _values_of(row: Any, i: int) -> Iterable:
+    """Those that go with its keys. A list of strings has keys alone."""
     if type(row) is dict or isinstance(row, Mapping):
-        return row.items()
-    if isinstance(row, _COLLECTIONS):
-        return row
-    raise BadRow(i, f"is {row!r}, but must be a dict or a list of strings.")
+        return row.values()
+    if not isinstance(row, _COLLECTIONS) or not _are_strings(row):
+        raise BadRow(i, f"is {reprlib.repr(row)}, but must be a dict or a list of strings.")
+    return (1,) * len(row)
 
 
-def _numbered(rows: list) -> tuple[np.ndarray, list]:
-    """It raises `TypeError` if a value holds others."""
+def _are_strings(items: Iterable) -> bool:
+    return all(issubclass(kind, str | bytes) for kind in set(map(type, items)))
+
+
+def _numbered(rows: Iterable[Iterable]) -> tuple[np.ndarray, list]:
+    """A code for each item of each row, and the distinct items."""
     seen: dict[Any, int] = collections.defaultdict(itertools.count().__next__)
     codes = np.fromiter(map(seen.__getitem__, itertools.chain.from_iterable(rows)), np.int32)
-    if any(type(entry) is tuple and type(entry[-1]) is frozenset for entry in seen if entry):
-        raise TypeError
     return codes, list(seen)
 
 
-def _flattened(entries: Any, separator: str, row: int, prefix: str = "") -> Iterator[Any]:
-    for entry in entries:
-        if not (isinstance(entry, str | bytes) or (type(entry) is tuple and len(entry) == 2)):
-            raise BadRow(row, f"holds a {type(entry).__name__}, but must hold strings.")
-        pair: Any = entry if type(entry) is tuple else (entry, 1)
-        label, value = pair
+def _flattened(row: Any, separator: str, i: int, prefix: str = "") -> Iterator[tuple]:
+    for label, value in zip(row, _values_of(row, i), strict=True):
         name = prefix + _text(label)
         value = value.item() if getattr(value, "shape", None) == () else value
         if isinstance(value, Mapping):
-            yield from _flattened(value.items(), separator, row, name + separator)
-        elif isinstance(value, Iterable) and not isinstance(value, str | bytes | tuple):
-            if not all(isinstance(item, str | bytes) for item in value):
-                raise BadRow(
-                    row,
-                    f"has a list at {name!r} that is not of strings. Give each number of a vector "
-                    "its own key.",
-                )
+            yield from _flattened(value, separator, i, name + separator)
+        elif not isinstance(value, Iterable) or isinstance(value, str | bytes | tuple):
+            yield name, value
+        elif _are_strings(value):
             yield from ((name, item) for item in value)
         else:
-            yield name, value
+            advice = "Give each number of a vector its own key."
+            raise BadRow(i, f"has a list at {name!r} that is not of strings. {advice}")
 
 
 def _text(item: Any) -> str:
+    if type(item) is str:
+        return item
     return item.decode(errors="backslashreplace") if isinstance(item, bytes) else str(key(item))
 
 
-def _interpreted(entries: list, separator: str) -> tuple[list, np.ndarray]:
-    """The attribute of each entry, or None; and its value, which is NaN if it can have none."""
-    names: list[str | None] = []
-    values: Array = np.ones(len(entries))
-    for i, entry in enumerate(entries):
-        if type(entry) is not tuple or len(entry) != 2:
-            names.append(_text(entry))
-            if not isinstance(entry, str | bytes):
-                values[i] = np.nan
-            continue
-        label, value = entry
-        if type(label) is str and type(value) is str:
-            names.append(label + separator + value)
-        elif value is None:
-            names.append(None)
-        elif isinstance(value, numbers.Number | np.bool_) or is_missing(value):
-            names.append(_text(label))
-            values[i] = np.nan if isinstance(value, complex) or is_missing(value) else value
+def _interpreted(values: list, separator: str) -> tuple[list[str], np.ndarray]:
+    """What each value adds to its key's name; and its amount, which is NaN if it can have none."""
+    endings = [separator + value if type(value) is str else "" for value in values]
+    amounts: Array = np.ones(len(values))
+    for i in [i for i, value in enumerate(values) if type(value) is not str and value is not None]:
+        if isinstance(values[i], complex) or is_missing(values[i]):
+            amounts[i] = np.nan
+        elif isinstance(values[i], numbers.Number | np.bool_):
+            amounts[i] = values[i]
         else:
-            names.append(_text(label) + separator + _text(value))
-    return names, values
+            endings[i] = separator + _text(values[i])
+    return endings, amounts
