@@ -109,7 +109,7 @@ class ChainProblem(Problem):
 
     @property
     def prefers_secants(self) -> bool:  # type: ignore[override]
-        return chain.is_large(self.states) and not chain.prefers_matrix(self.size, self.work)
+        return chain.is_large(self.states)
 
     @property
     def data_eps(self) -> Array:

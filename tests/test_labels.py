@@ -80,6 +80,10 @@ def of_groups(d, **given):
     return seen(conditional(**inputs))
 
 
+def chain(d):
+    return jaxent.chain_problem(d.X, d.y, lengths=[4, 2], pairs="all")
+
+
 def of_outcomes(d):
     functions = [lambda x, y: x[0] * list(d.columns).index(y)]
     return from_functions(functions, d.X.set_axis(list("abc"), axis=1), d.columns)
@@ -130,6 +134,16 @@ CALLS = {
     ],
     "pairwise_mutual_information": [
         ("p", 0, lambda d, x: jaxent.pairwise_mutual_information(d.codes, sample_weight=x))
+    ],
+    "chain_problem": [
+        ("y", 0, lambda d, x: seen(jaxent.chain_problem(d.X, x, lengths=[4, 2]))),
+    ],
+    "decode": [
+        ("X", 1, lambda d, x: jaxent.decode(np.sin(np.arange(18)), chain(d), x)),
+        ("y", 0, lambda d, x: jaxent.decode(np.zeros(18), chain(d), fixed=x)),
+    ],
+    "sample": [
+        ("w", 0, lambda d, x: jaxent.sample(jax.random.key(0), x, moment(d.X, counts=d.p), 50)),
     ],
     "family_problem": [
         ("b", 0, lambda d, x: family(x, names=d.X.columns).targets.lower),

@@ -164,6 +164,7 @@ def _run(
         sweep.opening if sweep else False,
         task.init is None,
         problem.model.drafts_by_sample,
+        not method.takes_many_steps,
     )
     return iterate(method.stepper(problem, task.tol), method.first_notes, state, watch)
 

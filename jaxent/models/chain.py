@@ -78,9 +78,8 @@ class Chain(Model):
         labels, size = labels.reshape(self.starts.shape), len(self.links)
         shares = jnp.where(self.starts, 0, self.shares)
         # A sum for each lane, since one long one would drift in float32.
-        lane = np.arange(labels.shape[2], dtype=np.int32) % lanes(
-            labels.size, size**2, shares.dtype
-        )
+        count = lanes(labels.size, size**2, shares.dtype)
+        lane = np.arange(labels.shape[2], dtype=np.int32) % count
         pairs = jnp.zeros((lane.max() + 1, size, size), shares.dtype)
         pairs = pairs.at[lane, jnp.roll(labels, 1, 1), labels].add(shares).sum(0)
         return dataclasses.replace(self, observed=(labels, pairs))
@@ -191,7 +190,7 @@ class Chain(Model):
         return inverse
 
     def prefers_matrix(self, size: int) -> bool:
-        return prefers_matrix(size, self.work)
+        return size <= 512 and size * self.work <= 2e7 and not self.is_large
 
     def for_secants(self) -> Self:
         narrow = cast_floats(self, np.float32) if self.work > _DRAFTED else None
@@ -225,10 +224,6 @@ class Chain(Model):
 def work_of(states: Pairs) -> int:
     slots, size = states.rows
     return states.work + slots * size**2
-
-
-def prefers_matrix(size: int, work: int) -> bool:
-    return size <= 64 or (size <= 512 and size * work <= 2e7)
 
 
 def is_large(states: Pairs) -> bool:

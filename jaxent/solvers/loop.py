@@ -98,6 +98,7 @@ class Watch(NamedTuple):
         opening: Whether this is a sweep's first round, which leaves stragglers to the next.
         cold: Whether the search starts from zero.
         sampled: Whether drafts are of a sample. Their steps are then neither counted nor recorded.
+        patient: Whether exact passes are to look for a verdict when rough ones run out of steps.
     """
 
     stages: tuple[Array, ...]
@@ -108,6 +109,7 @@ class Watch(NamedTuple):
     opening: Array
     cold: bool
     sampled: bool
+    patient: bool
 
 
 Step = Callable[[Search, Effort], tuple[Search, Evidence]]
@@ -201,7 +203,7 @@ def iterate(step: Step, first_notes: Any, state: Packed[Search], watch: Watch) -
         effort = Effort(rough, drafts and stage == DRAFT, at_zero=at_zero)
         after = _judged(*step(before, effort), watch)
         if rough is not False:
-            after = _handed_on(after, effort, first_notes, watch.sampled)
+            after = _handed_on(after, effort, first_notes, watch)
         if watch.members:  # JAX would select after packing, which XLA cannot vectorise
             after = jax.tree.map(functools.partial(jnp.where, goes_on(before)), after, before)
         return state.holding(after), None if carry[1] is None else False
@@ -210,16 +212,15 @@ def iterate(step: Step, first_notes: Any, state: Packed[Search], watch: Watch) -
     return jax.lax.while_loop(any_goes_on, advance, (state, at_zero))[0]
 
 
-def _handed_on(search: Search, effort: Effort, first_notes: Any, sampled: bool) -> Search:
+def _handed_on(search: Search, effort: Effort, first_notes: Any, watch: Watch) -> Search:
     """Leave a verdict that is not to be trusted to the next stage, which starts afresh.
 
     A draft only finds a start, and a sample's is dropped if it fails. Rough passes can only
-    succeed or run out of steps: after any other verdict, exact ones evaluate those weights again.
+    succeed: after any other verdict, exact ones evaluate the same weights again.
     """
-    failed = search.status > Status.CONVERGED
-    ends = (effort.draft & (search.status >= 0)) | (
-        effort.rough & failed & (search.status != Status.MAX_STEPS)
-    )
+    failed, sampled = search.status > Status.CONVERGED, watch.sampled
+    doubted = failed if watch.patient else failed & (search.status != Status.MAX_STEPS)
+    ends = (effort.draft & (search.status >= 0)) | (effort.rough & doubted)
     afresh = {
         "status": jnp.where(effort.draft, float(ROUGH), float(EXACT)),
         "steps": jnp.where(effort.draft & sampled, -1, search.steps - failed.astype(float)),

@@ -178,10 +178,8 @@ class NewtonStep:
         if self.secants:
             close, hopeless, marked = tolerance.by_secants(now, trial, after.memory, effort.draft)
             after, drafted = after._replace(memory=marked), accepted & close
-            ended, on_face = (
-                drafted | jnp.where(learns, False, ended),
-                jnp.where(learns, False, on_face),
-            )
+            ended = drafted | jnp.where(learns, False, ended)
+            on_face = jnp.where(learns, False, on_face)
             unusual = hopeless | (~accepted & (control.length < _SHORTEST))
         else:
             unusual = self._is_unusual(search.steps, control, last, trial, aim, accepted)
