@@ -145,10 +145,10 @@ def test_bad_parameters_are_named(options):
 def test_a_grid_search_compiles_once_or_twice(convert, compilations):
     rng = np.random.default_rng(1)
     X = rng.normal(size=(303, 23)) * (rng.random((303, 23)) < 0.3)
-    y, grid = (X[:, :3] + rng.gumbel(size=(303, 3))).argmax(1), {"C": [0.01, 0.3, 1, 100]}
+    y, C = (X[:, :3] + rng.gumbel(size=(303, 3))).argmax(1), np.array([0.01, 0.3, 1, 100])
     ours, theirs = (
         GridSearchCV(model, grid, scoring="neg_log_loss", error_score="raise").fit(convert(X), y)
-        for model in (MaxEntClassifier(), converged())
+        for model, grid in ((MaxEntClassifier(), {"C": C}), (converged(), {"alpha": 1 / C}))
     )
     assert 1 <= len(compilations) <= 2
     scores = ours.cv_results_["mean_test_score"], theirs.cv_results_["mean_test_score"]
