@@ -8,7 +8,9 @@ from jaxent.constructors import (
     classification_problem,
     conditional_problem,
     family_problem,
+    ising_problem,
     moment_problem,
+    potts_problem,
 )
 from jaxent.decoding import decode, sample
 from jaxent.diagnosis import Diagnosis, diagnose

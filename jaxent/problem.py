@@ -36,7 +36,7 @@ class Problem:
     """A model and constraints on its moments: an immutable pytree.
 
     Build one with `moment_problem`, `conditional_problem`, `classification_problem`,
-    `chain_problem` or `family_problem`.
+    `chain_problem`, `ising_problem`, `potts_problem`, `density_problem` or `family_problem`.
 
     Attributes:
         model: What gives the log-partition function.
@@ -51,6 +51,7 @@ class Problem:
     weight_shape: tuple[int, ...]
     names: tuple[str, ...]
     from_data = False  # whether the targets are observed means, which some distribution has
+    is_likelihood = True  # rather than a pseudo-likelihood, whose curvature overstates the evidence
     prefers_secants = False  # whether a gradient costs so much that products do not pay
     placement: jax.sharding.NamedSharding | None = None  # the rows' place on an explicit mesh
 
@@ -79,6 +80,16 @@ class Problem:
     def effective_samples(self) -> Array:
         """If `from_data`, how many observations of equal weight its targets are worth."""
         return 0.0
+
+    @property
+    def n_observations(self) -> Array | None:
+        """The total weight of the data, if there is any."""
+        return None
+
+    @property
+    def start(self) -> Array | None:
+        """Better weights to start from than zeros."""
+        return None
 
     @property
     def data_eps(self) -> Array:

@@ -89,6 +89,13 @@ class ChainProblem(Problem):
         return jnp.ones(self.lanes.count, self.dtype) if unweighted else self.sample_weight  # type: ignore[return-value]
 
     @property
+    def n_observations(self) -> Array | None:
+        return None if self.observed is None else self.context_counts.sum()
+
+    def context_shares(self) -> jax.Array:
+        return self.shares
+
+    @property
     def shares(self) -> jax.Array:
         return normalised(jnp.asarray(self.context_counts))
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -70,6 +70,7 @@ class TableProblem(Problem):
     dtype: np.dtype = static()
     placement: jax.sharding.NamedSharding | None = static(default=None)
     prior_remainder: Array | None = None
+    table: ClassVar[type[Table]] = Table
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -128,6 +129,14 @@ class TableProblem(Problem):
         )
 
     @property
+    def n_observations(self) -> Array | None:
+        return None if self.observed is None else self.context_counts.sum()
+
+    def of_observations(self, scores: Array) -> Array:
+        """From a score for each cell `[N, Y]`, that of the whole observation which it is in."""
+        return scores
+
+    @property
     def shares(self) -> jax.Array:
         """p̃(x): `[N]`."""
         if self.sample_weight is None and (self.observed is None or self.observed.ndim == 1):
@@ -165,7 +174,7 @@ class TableProblem(Problem):
 
     @property
     def model(self) -> Table:  # type: ignore[override]
-        return Table(self.features, self.log_prior, self.shares)
+        return self.table(self.features, self.log_prior, self.shares)
 
     @property
     def work(self) -> int:
@@ -200,7 +209,7 @@ class TableProblem(Problem):
         if log_prior is not None:
             level = jax.lax.stop_gradient(jnp.max(log_prior, axis=1, keepdims=True))
             log_prior, constant = log_prior - level, jnp.sum(self.shares * level[:, 0])
-        table = Table(features, log_prior, self.shares)
+        table = self.table(features, log_prior, self.shares)
         offset = jnp.abs(self.mean_offset)
         if self._anchor is not None:
             offset = jnp.repeat(jnp.abs(jnp.append(self._anchor, 0)), self.weight_shape[1])

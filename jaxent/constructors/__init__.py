@@ -5,11 +5,14 @@ from jaxent.constructors.classification import classification_problem
 from jaxent.constructors.conditional import conditional_problem
 from jaxent.constructors.family import family_problem
 from jaxent.constructors.moment import moment_problem
+from jaxent.constructors.networks import ising_problem, potts_problem
 
 __all__ = [
     "chain_problem",
     "classification_problem",
     "conditional_problem",
     "family_problem",
+    "ising_problem",
     "moment_problem",
+    "potts_problem",
 ]

@@ -83,7 +83,7 @@ def _joined(targets: Any) -> Any:
     return Constraints(lower, None if all(p.upper is None for p in parts) else upper, variance)
 
 
-def _per_feature(data: Any, name: str, features: FeatureMap, broadcast: bool = True) -> Array:
+def per_feature(data: Any, name: str, features: FeatureMap, broadcast: bool = True) -> Array:
     array = numbers(_joined(data).lower if _is_pieces(data) else data, name)
     if array.ndim == 0 and (broadcast or features.size == 1):
         return namespace(array).full(features.size, array)
@@ -98,15 +98,15 @@ def build_constraints(
 
     def penalty(data: Any, name: str) -> Array:
         with np.errstate(over="ignore"):
-            values = _per_feature(data, name, features).astype(dtype, copy=False)
+            values = per_feature(data, name, features).astype(dtype, copy=False)
         return require(values >= 0, values, name, "is {}, but must not be negative or NaN.")
 
     targets = _joined(goals.targets)
     if isinstance(targets, Constraints):
-        lower = _per_feature(targets.lower, "targets", features)
+        lower = per_feature(targets.lower, "targets", features)
         upper, variance = targets.upper, penalty(targets.variance, "variance")
     else:
-        lower = _per_feature(
+        lower = per_feature(
             0 if targets is None else targets, "targets", features, targets is None
         )
         upper, variance = None, np.zeros(features.size, dtype)
@@ -117,7 +117,7 @@ def build_constraints(
     for values in (variance, width):
         off = off if values is None or is_traced(values) else off | np.asarray(values == np.inf)
     if upper is not None:
-        upper = _per_feature(upper, "the upper bound", features)
+        upper = per_feature(upper, "the upper bound", features)
     if off.any():  # a target that is switched off may be NaN
         xp, ends = namespace(lower, upper), Constraints(lower, upper, variance).ends
         lower, upper = xp.where(off, -np.inf, ends[0]), xp.where(off, np.inf, ends[1])

@@ -122,12 +122,12 @@ conclude = compiled(_solution)
 def _start(options: Options, task: Task, state: Packed) -> Packed:
     """The state with the first weights and memory put in, unless it is under way."""
     problem, scaled, search = task.problem, ScaledProblem.of(task.problem), state.unpacked()
-    if task.init is not None:
-        weights = scaled.constraints.admissible(problem.to_conditioned(task.init) / scaled.scale)
+    if (init := problem.start if task.init is None else task.init) is not None:
+        weights = scaled.constraints.admissible(problem.to_conditioned(init) / scaled.scale)
         search = replaced_if(search.steps < 0, search, weights=weights)
     if search.memory is None:
         search = search._replace(memory=options.method.first_memory(scaled, search.weights))
-    unchanged = task.init is None and jax.tree.structure(search) == state.structure
+    unchanged = init is None and jax.tree.structure(search) == state.structure
     return state if unchanged else Packed.of(search)
 
 
