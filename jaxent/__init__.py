@@ -7,6 +7,7 @@ from jaxent.constructors import (
     chain_problem,
     classification_problem,
     conditional_problem,
+    density_problem,
     family_problem,
     ising_problem,
     moment_problem,
@@ -14,6 +15,7 @@ from jaxent.constructors import (
 )
 from jaxent.decoding import decode, sample
 from jaxent.diagnosis import Diagnosis, diagnose
+from jaxent.distributions import cdf
 from jaxent.duality import (
     context_shares,
     dual,
@@ -60,6 +62,7 @@ from jaxent.information import (
     total_correlation,
     tsallis_entropy,
 )
+from jaxent.networks import MixingWarning, contact_scores, couplings, sequence_weights
 from jaxent.prediction import predict
 from jaxent.problem import Problem
 from jaxent.solvers.loop import Status
@@ -76,6 +79,7 @@ __all__ = [
     "GIS",
     "IIS",
     "Logits",
+    "MixingWarning",
     "Newton",
     "Problem",
     "Report",
@@ -86,16 +90,20 @@ __all__ = [
     "at_least",
     "at_most",
     "between",
+    "cdf",
     "chain_problem",
     "classification_problem",
     "conditional_entropy",
     "conditional_mutual_information",
     "conditional_problem",
+    "contact_scores",
     "context_shares",
     "contingency",
+    "couplings",
     "cross_entropy",
     "datasets",
     "decode",
+    "density_problem",
     "diagnose",
     "dual",
     "effective_sample_size",
@@ -109,6 +117,7 @@ __all__ = [
     "features",
     "fit_statistics",
     "information_gain",
+    "ising_problem",
     "joint_entropy",
     "js_divergence",
     "kl_divergence",
@@ -124,6 +133,7 @@ __all__ = [
     "pairwise_mutual_information",
     "perplexity",
     "pointwise_mutual_information",
+    "potts_problem",
     "predict",
     "primal",
     "probs",
@@ -131,6 +141,7 @@ __all__ = [
     "renyi_entropy",
     "reweighted_mean",
     "sample",
+    "sequence_weights",
     "solve",
     "standard_errors",
     "summary",

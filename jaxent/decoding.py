@@ -12,9 +12,15 @@ import numpy as np
 from jaxent._arrays import Array, is_traced, namespace
 from jaxent._compiled import compiled
 from jaxent._float64 import with_x64
+from jaxent.densities.problem import DensityProblem
+from jaxent.distributions import density_of, points_in
+from jaxent.features.network import Network
+from jaxent.features.spins import digits_of
 from jaxent.fitting.solution import Solution
 from jaxent.inputs.limits import check_size
 from jaxent.inputs.sequences import read_fixed
+from jaxent.network_problem import NetworkProblem
+from jaxent.networks import gibbs_codes, listed_log_probs
 from jaxent.placement import on_automatic_axes
 from jaxent.prediction import Fitted, New
 from jaxent.problem import Problem
@@ -40,7 +46,8 @@ def decode(
 
     A classifier gives a class for each row. Other tables give the index of an outcome for each
     context; a long table gives a row for each set, in the sorted order of their ids. Labels that
-    are not numbers come as a NumPy array, and so not under `jit`.
+    are not numbers come as a NumPy array, and so not under `jit`. An Ising or a Potts model gives
+    the state of each site, if all states can be listed.
 
     Args:
         solution: The fit, or its weights.
@@ -60,15 +67,22 @@ def decode(
     [5 4]
     """
     n = _count(1 if n_best is None else n_best, "n_best", 1)
-    fitted, given = Fitted.of(solution, problem, "decode"), New(new, lengths, mask, prior, groups)
-    if isinstance(problem, ChainProblem):
+    given, logs = New(new, lengths, mask, prior, groups), None
+    if isinstance(problem, NetworkProblem):
+        given.refuse("This is an Ising or a Potts model", *New._fields)
+        if fixed is not None or (table := listed_log_probs(solution, problem)) is None:
+            raise ValueError("decode lists a network's states: at most 4 million, and none fixed.")
+        found, logs = (x[:, 0] for x in _top(table, None, n))
+        outcomes = _as_states(found, problem.network)
+    elif isinstance(problem, ChainProblem):
+        fitted = Fitted.of(solution, problem, "decode")
         trellis, index = fitted.trellis(given)
         trellis = trellis.masked(read_fixed(fixed, problem.classes, trellis.lanes.tokens, index))
         found = trellis.best(n)
         outcomes = _as_labels(found, problem.classes)
         logs = trellis.log_probs(found) if return_log_probs else None
     else:
-        table, source, index = fitted.table(given)
+        table, source, index = Fitted.of(solution, problem, "decode").table(given)
         if fixed is not None and source.layout.places is not None:
             raise ValueError("A long table takes no fixed. Rule out its other rows with mask=.")
         classes = source.classes or range(table.shape[1])
@@ -98,10 +112,14 @@ def sample(
     mask: Any = None,
     prior: Any = None,
     groups: Any = None,
+    sweeps: int | None = None,
 ) -> Any:
     """n independent draws from the fitted model, on the first axis. Each is as `decode` gives it.
 
-    A chain gives whole paths, `[n, tokens]`. The other arguments are as in `decode`.
+    A chain gives whole paths, `[n, tokens]`, and a density points. An Ising or a Potts model gives
+    `[n, sites]`: exact draws if its states can be listed, and otherwise those of annealed Gibbs
+    chains, spaced until they are nearly independent. If `sweeps` (by default up to 4,096) are too
+    few for that, an eager call gives a `MixingWarning`. The other arguments are as in `decode`.
 
     >>> import jax, jaxent
     >>> die = jaxent.moment_problem([1, 2, 3, 4, 5, 6], 4.5)
@@ -112,7 +130,22 @@ def sample(
     if not hasattr(key, "dtype"):
         raise TypeError(f"sample takes a key first, from jax.random.key, not {type(key).__name__}.")
     n = _count(n, "n", 0)
-    fitted, given = Fitted.of(solution, problem, "sample"), New(new, lengths, mask, prior, groups)
+    given = New(new, lengths, mask, prior, groups)
+    if isinstance(problem, NetworkProblem):
+        given.refuse("This is an Ising or a Potts model", *New._fields)
+        network, sweeps = problem.network, sweeps and _count(sweeps, "sweeps", 1)
+        check_size((n, network.sites), "The draws", "Take fewer at a time.")
+        if (table := listed_log_probs(solution, problem)) is not None:
+            return _result(_as_states(_drawn(key, table, n)[:, 0], network), slice(None))
+        found = gibbs_codes(key, solution, problem, n, sweeps)
+        return _result(_as_labels(_seen(found), network.states), slice(None))
+    if isinstance(problem, DensityProblem):
+        given.refuse("A density has its own support and prior", *New._fields)
+        check_size((n, len(problem.axes)), "The draws", "Take fewer at a time.")
+        density, keys = density_of(solution, problem, "sample"), jax.random.split(key)
+        cells = _drawn(keys[0], jnp.log(density.masses.sum(1))[None], n)[:, 0]
+        return points_in(keys[1], cells, density, problem)
+    fitted = Fitted.of(solution, problem, "sample")
     if isinstance(problem, ChainProblem):
         found = fitted.trellis(given)[0].drawn(key, n, problem.dtype)
         return _result(_as_labels(found, problem.classes), slice(None))
@@ -151,10 +184,20 @@ def _drawn(key: Array, log_probs: Array, n: int) -> jax.Array:
     return with_x64(draw)(bits, jax.lax.stop_gradient(log_probs))
 
 
+def _seen(found: Array) -> Array:
+    return found if is_traced(found) else np.asarray(found)
+
+
+def _as_states(found: Array, network: Network) -> Array:
+    """`[n, sites]`, from the numbers of whole states."""
+    found = _seen(found)
+    codes = digits_of(found, len(network.states), network.sites)
+    return _as_labels(namespace(found).where(found[:, None] < 0, -1, codes), network.states)
+
+
 def _as_outcomes(found: Array, source: TableProblem) -> Array:
     """From indices `[n, N]` into the table."""
-    if not is_traced(found):
-        found = np.asarray(found)
+    found = _seen(found)
     if source.classes is not None:
         return _as_labels(found, source.classes)
     if (places := source.layout.places) is not None:

@@ -21,7 +21,6 @@ from jaxent.inputs.labels import columns_of
 from jaxent.inputs.matching import Axis, require_rows, row_index
 from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
-from jaxent.sequence_problem import ChainProblem
 from jaxent.table_problem import TableProblem, require_table
 
 
@@ -45,24 +44,37 @@ def _table(probs: Any, problem: TableProblem) -> Array:
     return problem.as_table(values)
 
 
-def _of_weights(formula: Callable[[Array, Any], jax.Array]) -> Callable[[Any, Problem], jax.Array]:
-    """Compile a formula, and let it take the weights in any form.
+def _own_or(formula: Callable[..., jax.Array], problem: Problem, *weights: Array) -> jax.Array:
+    """A problem that lists no outcomes may have its own formula, as a method of the same name."""
+    if hasattr(problem, name := formula.__name__):
+        return getattr(problem, name)(*weights)
+    of_tables = formula.__annotations__["problem"] is TableProblem
+    return formula(*weights, require_table(problem, name) if of_tables else problem)
 
-    A problem that lists no outcomes may have its own, as a method of the same name.
-    """
-    name, of_tables = formula.__name__, formula.__annotations__["problem"] is TableProblem
+
+def _of_data(formula: Callable[[Any], jax.Array]) -> Callable[[Problem], jax.Array]:
+    @on_automatic_axes
+    @compiled
+    @functools.wraps(formula)
+    def piece(problem: Problem) -> jax.Array:
+        return _own_or(formula, problem)
+
+    return piece
+
+
+def _of_weights(formula: Callable[[Array, Any], jax.Array]) -> Callable[[Any, Problem], jax.Array]:
+    """Compile a formula, and let it take the weights in any form."""
 
     @compiled
     @functools.wraps(formula)
     def program(weights: Array, problem: Problem) -> jax.Array:
-        if hasattr(problem, name):
-            return getattr(problem, name)(weights)
-        return formula(weights, require_table(problem, name) if of_tables else problem)
+        return _own_or(formula, problem, weights)
 
     @on_automatic_axes
     @functools.wraps(formula)
     def piece(weights: Any, problem: Problem) -> jax.Array:
-        return program(flat_weights(weights, problem), problem)
+        weights = flat_weights(weights, problem)
+        return program(weights, problem.near(weights))
 
     return piece
 
@@ -196,29 +208,20 @@ def _lagrangian(weights: Array, probs: Array, problem: TableProblem) -> jax.Arra
     return _divergence(probs, problem) + reward - dot(weights, _expected(probs, problem))
 
 
-@on_automatic_axes
-@compiled
-def empirical_distribution(problem: Problem) -> jax.Array:
+@_of_data
+def empirical_distribution(problem: TableProblem) -> jax.Array:
     """p̃(x, y): the observed counts as shares of their total, `[n]` or `[N, Y]`."""
-    problem = require_table(problem, "empirical_distribution")
     return problem.as_given(problem.joint)
 
 
-@on_automatic_axes
-@compiled
-def context_shares(problem: Problem) -> jax.Array:
+@_of_data
+def context_shares(problem: TableProblem) -> jax.Array:
     """p̃(x): each context's share of the total weight, `[N]`."""
-    if isinstance(problem, ChainProblem):
-        return problem.shares
-    return require_table(problem, "context_shares").shares
+    return problem.shares
 
 
-@on_automatic_axes
-@compiled
-def empirical_moments(problem: Problem) -> jax.Array:
+@_of_data
+def empirical_moments(problem: TableProblem) -> jax.Array:
     """Σ p̃(x, y)·f(x, y): the observed means of the features, shaped like the weights."""
-    if isinstance(problem, ChainProblem):
-        return problem.empirical_moments()
-    problem = require_table(problem, "empirical_moments")
     observed = problem.features.moments(problem.joint.ravel())
     return (observed + problem.mean_offset).reshape(problem.weight_shape)

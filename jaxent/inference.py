@@ -25,7 +25,8 @@ from jaxent.solvers.scaled import ScaledProblem
 from jaxent.table_problem import TableProblem, require_table
 
 MAX_WEIGHTS = 4096
-Kind = Literal["classical", "sandwich"]
+_PSEUDO = "A pseudo-likelihood counts each pair of sites twice, so"
+Kind = Literal["classical", "sandwich"] | None
 
 
 @on_automatic_axes
@@ -39,6 +40,7 @@ def _in_float64(
             f"has {problem.size}. Bootstrap the sample weights instead."
         )
     weights, eps = duality.flat_weights(weights, problem), float(np.finfo(problem.dtype).eps)
+    dtype, problem = problem.dtype, problem.near(weights)
 
     def narrow(weights: Array, problem: Problem, *arguments: Any) -> Any:
         return compute(weights, problem, eps, *arguments, **options)
@@ -46,7 +48,7 @@ def _in_float64(
     def wide(*given: Any) -> Any:
         return cast_floats(narrow(*_widen(given)), np.float32)
 
-    if problem.dtype == np.float64:
+    if dtype == np.float64:
         return narrow(weights, problem, *arguments)
     if is_traced(weights, problem, arguments):
         return widened(wide, narrow)(weights, problem, *arguments)
@@ -150,7 +152,7 @@ def _unidentified(
 
 
 def weight_covariance(
-    weights: Any, problem: Problem, *, kind: Kind = "classical", n_observations: Any = None
+    weights: Any, problem: Problem, *, kind: Kind = None, n_observations: Any = None
 ) -> jax.Array:
     """The covariance of fitted weights, `[k, k]` over the flattened weights.
 
@@ -164,7 +166,8 @@ def weight_covariance(
         problem: The problem that they solve.
         kind: `"classical"` is the inverse Hessian H⁻¹ of the total log-likelihood. `"sandwich"` is
             H⁻¹ B H⁻¹, with B the sum of the outer products of the observations' centred scores; it
-            stays right when the model is wrong, and is the sampling error of a penalised fit.
+            stays right when the model is wrong, and is the sampling error of a penalised fit. By
+            default classical; but a pseudo-likelihood has only the sandwich, clustered by sample.
         n_observations: The size of the sample behind the targets, if the problem holds no data.
     """
     return _uncertainty(weights, problem, kind, n_observations)[0]
@@ -174,6 +177,10 @@ def _uncertainty(
     weights: Any, problem: Problem, kind: Kind, n_observations: Any
 ) -> tuple[jax.Array, jax.Array]:
     """The covariance and the standard errors."""
+    if kind is None:
+        kind = "classical" if problem.is_likelihood else "sandwich"
+    if kind == "classical" and not problem.is_likelihood:
+        raise ValueError(f"{_PSEUDO} its classical errors are too small. Leave out kind=.")
     if kind not in ("classical", "sandwich"):
         raise ValueError(f"kind must be 'classical' or 'sandwich', not {kind!r}.")
     if kind == "sandwich":
@@ -181,7 +188,7 @@ def _uncertainty(
     if n_observations is not None:
         n_observations = masses(n_observations, "n_observations", problem.dtype)
         check_shape(n_observations, "n_observations", ())
-    elif getattr(problem, "observed", None) is None:
+    elif (n_observations := problem.n_observations) is None:
         raise ValueError(
             "Standard errors need a sample size: give the problem its data, or pass n_observations."
         )
@@ -190,7 +197,7 @@ def _uncertainty(
 
 @functools.partial(compiled, static_argnames="kind")
 def _covariance(
-    weights: Array, problem: Any, eps: Array, total: Array | None, kind: Kind
+    weights: Array, problem: Any, eps: Array, total: Array, kind: Kind
 ) -> tuple[jax.Array, jax.Array]:
     information = _Information.at(weights, problem, eps)
     table, probs, covariance = information.model, information.probs, information.inverse
@@ -199,16 +206,14 @@ def _covariance(
         mean = table.features.moments((problem.joint - problem.shares[:, None] * probs).ravel())
 
         def scores_product(direction: Array) -> jax.Array:
-            scores = table.centred_scores(probs, direction) - dot(mean, direction)
-            weighted = problem.joint * scores
+            scores = problem.of_observations(table.centred_scores(probs, direction))
+            weighted = problem.joint * (scores - dot(mean, direction))
             return table.features.moments((weighted - probs * row_sums(weighted)).ravel())
 
         filling = as_matrix(scores_product, weights, problem.joint.size)
         covariance = dot(covariance, dot(filling, covariance))
     to_user = jax.vmap(lambda column: problem.from_conditioned(column * information.units), 1, 1)
-    covariance = to_user(to_user(covariance).T) / (
-        problem.context_counts.sum() if total is None else total
-    )
+    covariance = to_user(to_user(covariance).T) / total
     reach = to_user(jnp.diag(information.scale))
     reach /= jnp.abs(reach).max(1, keepdims=True)
     unidentified = jnp.linalg.norm(dot(reach, information.null), axis=1) > eps**0.4
@@ -219,7 +224,7 @@ def _covariance(
 
 
 def standard_errors(
-    weights: Any, problem: Problem, *, kind: Kind = "classical", n_observations: Any = None
+    weights: Any, problem: Problem, *, kind: Kind = None, n_observations: Any = None
 ) -> jax.Array:
     """The standard error of each weight: the root of the diagonal of `weight_covariance`.
 
@@ -271,6 +276,8 @@ def _style(value: Any) -> str:
 
 def fit_statistics(weights: Any, problem: Problem) -> FitStatistics:
     """Total log-likelihood, AIC, BIC and G² of a fit to observed data."""
+    if not problem.is_likelihood:
+        raise ValueError(f"{_PSEUDO} it has no AIC, BIC or G². Compare fits on held-out data.")
     return _in_float64(_fit_statistics, weights, require_table(problem, "fit_statistics"))
 
 

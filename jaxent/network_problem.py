@@ -1,18 +1,16 @@
-"""Problems of Ising and Potts models: exact, by pseudo-likelihood, and sampled."""
+"""Problems of Ising and Potts models that are tables: exact, and by pseudo-likelihood."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, NoReturn
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxent._arrays import Array, pytree, static
-from jaxent.constraints import Constraints
+from jaxent._arrays import Array, pytree
 from jaxent.features.conditionals import Conditionals
 from jaxent.features.network import Network
-from jaxent.features.per_feature import FeatureOrder
 from jaxent.features.spins import AllStates
 from jaxent.models.networks import Enumeration, PseudoLikelihood
 from jaxent.problem import Problem
@@ -50,7 +48,9 @@ class NetworkProblem(Problem):
     def __repr__(self) -> str:
         network = self.network
         sites = f"spins in {network.states}" if network.is_ising else f"sites of {network.width}"
-        return f"Problem({network.sites} {sites}, {self.method}, weights [{self.size}], {self.dtype})"
+        return (
+            f"Problem({network.sites} {sites}, {self.method}, weights [{self.size}], {self.dtype})"
+        )
 
 
 @pytree
@@ -124,55 +124,6 @@ class PseudoProblem(NetworkProblem, TableProblem):
             sample_weight=np.bincount(places, weight, size).astype(self.dtype).repeat(sites),
         )
         return merged, lambda probs: jax.device_put(np.asarray(probs)[places])
-
-
-@pytree
-class SampledProblem(NetworkProblem):
-    """An Ising model that is known only through its draws.
-
-    Attributes:
-        total: The total weight of the data behind the targets, if there was any.
-        draws: How many a fit is checked with.
-    """
-
-    features: AllStates
-    constraints: Constraints
-    total: Array | None
-    key: Array
-    draws: int = static()
-    dtype: np.dtype = static()
-    placement: jax.sharding.NamedSharding | None = static(default=None)
-    method = "sampled"
-
-    @property
-    def network(self) -> Network:  # type: ignore[override]
-        return self.features.network
-
-    @property
-    def model(self) -> NoReturn:  # type: ignore[override]
-        raise ValueError(
-            "A sampled model's log Z is known only by its draws, so it has no exact dual, moments "
-            "or probabilities. Its solution holds estimates, with errors in `solution.details`."
-        )
-
-    @property
-    def work(self) -> int:
-        return self.draws * self.size
-
-    @property
-    def weight_shape(self) -> tuple[int, ...]:  # type: ignore[override]
-        return (self.network.size,)
-
-    @property
-    def names(self) -> tuple[str, ...]:  # type: ignore[override]
-        return self.network.names
-
-    @property
-    def n_observations(self) -> Array | None:
-        return self.total
-
-    def arranged(self, data: Any, name: str) -> Any:
-        return FeatureOrder(self.features).arrange(data, name)
 
 
 def distinct_rows(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

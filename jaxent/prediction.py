@@ -16,6 +16,8 @@ from jaxent.constructors.conditional import of_candidates
 from jaxent.constructors.outcomes import Outcomes
 from jaxent.constructors.priors import logarithm, read_prior
 from jaxent.constructors.targets import Goals
+from jaxent.densities.problem import DensityProblem
+from jaxent.distributions import pdf
 from jaxent.features.base import FeatureMap
 from jaxent.features.coding import coded
 from jaxent.fitting.solution import Solution
@@ -24,6 +26,8 @@ from jaxent.inputs.checks import reworded
 from jaxent.inputs.labels import Labels
 from jaxent.inputs.matching import checksum, require_rows, row_index
 from jaxent.inputs.sequences import count_tokens, read_flags, read_lengths
+from jaxent.network_problem import NetworkProblem
+from jaxent.networks import probs_of_new
 from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
 from jaxent.sequence_problem import ChainProblem
@@ -55,7 +59,9 @@ def predict(
     A classifier or a conditional problem gives P(y|x), `[N, Y]`, or one for each row with `groups`.
     A chain gives each token's marginals, `[tokens, K]`.
     A moment problem gives q·exp(w·f) / Z for each row. That Z is the fitted one, so new cells are
-    on the scale of the old, and need not sum to one.
+    on the scale of the old, and need not sum to one. A density gives its value at each point. An
+    Ising model gives the probability of each row of spins; a pseudo-likelihood gives that of each
+    state of each site given the rest, `[N, sites, states]`.
 
     Args:
         solution: The fit, or its weights.
@@ -74,7 +80,14 @@ def predict(
     >>> print(jaxent.predict(jaxent.solve(die), die, [6, 7]).round(3))
     [0.347 0.504]
     """
-    fitted, given = Fitted.of(solution, problem, "predict"), New(new, lengths, mask, prior, groups)
+    given = New(new, lengths, mask, prior, groups)
+    if isinstance(problem, DensityProblem):
+        given.refuse("A density has its own support and prior", *New._fields[1:])
+        return pdf(solution, problem, new)
+    if isinstance(problem, NetworkProblem):
+        given.refuse("This is an Ising or a Potts model", *New._fields[1:])
+        return probs_of_new(solution, problem, new)
+    fitted = Fitted.of(solution, problem, "predict")
     if isinstance(problem, ChainProblem):
         marginals = fitted.trellis(given)[0].marginals().astype(problem.dtype)
         return marginals if is_traced(marginals) else jax.device_put(marginals)
@@ -132,10 +145,10 @@ class Fitted(NamedTuple):
             trellis = Trellis.of_new(*self, inputs, lengths)
         if new.mask is None:
             return trellis, index
-        require_rows(np.zeros(()), row_index(new.mask, "mask"), index, "mask")
+        same = require_rows(np.zeros(()), row_index(new.mask, "mask"), index, "mask") == 0
         classes = Labels(self.problem.classes)
         mask = read_flags(new.mask, "mask", (trellis.lanes.tokens, len(classes)), None, classes)
-        return trellis.masked(mask), index
+        return trellis.masked(same & mask), index
 
     def candidates(self, new: New) -> tuple[FeatureMap, TableProblem | None]:
         """A table's new features; and if it has contexts, the problem that they make."""

@@ -100,6 +100,10 @@ class Problem:
         """Data with an entry for each weight, put in their order by any labels that it has."""
         return data
 
+    def near(self, weights: Array) -> Problem:
+        """A form of the problem whose model holds near these weights, if no one model does."""
+        return self
+
     def widened(self) -> Self:
         fields = {
             field.name: widen(getattr(self, field.name))

@@ -53,7 +53,7 @@ class Summary(Tabular):
 
 
 @on_automatic_axes
-def summary(solution: Solution, problem: Problem, *, kind: Kind = "classical") -> Summary:
+def summary(solution: Solution, problem: Problem, *, kind: Kind = None) -> Summary:
     """Each feature's target, achieved moment, weight and standard error, and whether it binds.
 
     An equality always binds; a bound binds if its weight is not zero.
@@ -76,7 +76,7 @@ def summary(solution: Solution, problem: Problem, *, kind: Kind = "classical") -
         "moment": np.ravel(solution.moments),
         "weight": weights,
     }
-    if getattr(problem, "observed", None) is not None and len(weights) <= MAX_WEIGHTS:
+    if problem.n_observations is not None and len(weights) <= MAX_WEIGHTS:
         columns["standard_error"] = np.ravel(standard_errors(solution.weights, problem, kind=kind))
     columns["binds"] = (lower == upper) | (weights != 0)
     status = Status(int(solution.status))

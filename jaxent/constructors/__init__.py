@@ -3,6 +3,7 @@
 from jaxent.constructors.chain import chain_problem
 from jaxent.constructors.classification import classification_problem
 from jaxent.constructors.conditional import conditional_problem
+from jaxent.constructors.density import density_problem
 from jaxent.constructors.family import family_problem
 from jaxent.constructors.moment import moment_problem
 from jaxent.constructors.networks import ising_problem, potts_problem
@@ -11,6 +12,7 @@ __all__ = [
     "chain_problem",
     "classification_problem",
     "conditional_problem",
+    "density_problem",
     "family_problem",
     "ising_problem",
     "moment_problem",

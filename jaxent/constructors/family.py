@@ -1,5 +1,6 @@
 """An exponential family that is given by its log-partition function."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -24,12 +25,13 @@ from jaxent.problem import Problem
 _MOST_APART = 3e-3  # of a spread or a variance, which leaves derivatives within about 1%
 
 
-@pytree
-class _Statistics(FeatureMap):
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Statistics(FeatureMap):
     """What is known of a family's features: their shape and their labels."""
 
-    shape: tuple[int, ...] = static()
-    labels: Labels | None = static()
+    shape: tuple[int, ...]
+    labels: Labels | None
 
     @property
     def size(self) -> int:
@@ -47,7 +49,7 @@ class _Statistics(FeatureMap):
 @pytree
 class FamilyProblem(Problem):
     family: Family
-    statistics: _Statistics
+    statistics: Statistics
     constraints: Constraints
     dtype: np.dtype = static()
     placement: jax.sharding.NamedSharding | None = static(default=None)
@@ -127,8 +129,8 @@ def family_problem(
     shape = shape_of_targets(targets)
     if 0 in shape:
         raise ValueError(f"targets must not be empty; the shape is {shape}.")
-    labels = as_names(names, int(np.prod(shape))) or _labels_of(targets, shape)
-    statistics = _Statistics(shape, labels)
+    labels = as_names(names, int(np.prod(shape))) or labels_of(targets, shape)
+    statistics = Statistics(shape, labels)
     goals = arranged_goals(FeatureOrder(statistics), targets, l1, l2)
     dtype = float_dtype(*(x for x in jax.tree.leaves(goals.targets) if hasattr(x, "dtype")))
     args, like = _as_arrays(args, labels), jax.ShapeDtypeStruct(shape, dtype)
@@ -143,7 +145,7 @@ def family_problem(
     return FamilyProblem(family, statistics, build_constraints(goals, statistics, 0, dtype), dtype)
 
 
-def _labels_of(targets: Any, shape: tuple[int, ...]) -> Labels | None:
+def labels_of(targets: Any, shape: tuple[int, ...]) -> Labels | None:
     fields = targets.ends if isinstance(targets, Constraints) else (targets,)
     found = (_labels_of_field(field, shape) for field in fields if is_labelled(field))
     labels = next((each for each in found if each is not None and not each.is_default), None)

@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxent._arrays import Array, float_dtype, is_traced, namespace
 from jaxent.constructors.assembly import Data, assemble
+from jaxent.constructors.sampled import sampled
 from jaxent.constructors.targets import (
     Goals,
     arranged_goals,
-    build_constraints,
     per_feature,
     shape_of_targets,
 )
@@ -26,7 +26,7 @@ from jaxent.inputs.checks import masses, require, sample_weights
 from jaxent.inputs.limits import check_size
 from jaxent.inputs.matching import row_index, same_rows
 from jaxent.inputs.sites import Sites, read_alignment, read_coding, read_spins
-from jaxent.network_problem import EnumeratedProblem, PseudoProblem, SampledProblem
+from jaxent.network_problem import EnumeratedProblem, PseudoProblem
 from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
 
@@ -82,7 +82,11 @@ def ising_problem(
         count, states, labels = sites.codes.shape[1], sites.states, sites.labels
         dtype, weight = float_dtype(sites.given), _weights_of(sites, sample_weight, "spins")
     else:
-        count, states, labels = _count_spins(targets, coding, sample_weight), read_coding(coding), None
+        count, states, labels = (
+            _count_spins(targets, coding, sample_weight),
+            read_coding(coding),
+            None,
+        )
         dtype = float_dtype(*(x for x in jax.tree.leaves(targets) if hasattr(x, "dtype")))
         sites, weight = None, None
     network = Network(count, states, True, as_names(names, count) or labels)
@@ -97,7 +101,7 @@ def ising_problem(
         assert sites is not None
         return _pseudo(network, sites, weight, goals, dtype)
     if method == "sampled":
-        return _sampled(features, sites, weight, goals, dtype, key, draws)
+        return sampled(features, sites, weight, goals, dtype, key, draws)
     counts = None if sites is None else _count_states(sites.codes, weight, dtype)[None]
     return _as(EnumeratedProblem, features, dtype, Data(counts), goals)
 
@@ -197,39 +201,3 @@ def _pseudo(
     check_size((network.size,), "The weights", "Use fewer sites.", _MOST_WEIGHTS)
     data = Data(sites.codes.ravel(), None if weight is None else weight.repeat(network.sites))
     return _as(PseudoProblem, Conditionals.of(sites.codes, network, dtype), dtype, data, goals)
-
-
-def _sampled(
-    features: AllStates,
-    sites: Sites | None,
-    weight: Array | None,
-    goals: Goals,
-    dtype: np.dtype,
-    key: Any,
-    draws: int | None,
-) -> Problem:
-    network, total, worth = features.network, None, 0
-    if not hasattr(key, "dtype"):
-        raise TypeError("method='sampled' needs a key, from jax.random.key.")
-    if is_traced(sites and sites.codes, weight, goals, key):
-        raise ValueError(
-            "A sampled fit decides in Python when its draws agree, so it cannot be traced. Loop "
-            "over its inputs, or use method='exact' or 'pseudo' under jit, vmap and grad."
-        )
-    if sites is not None:
-        spins = network.encoded(sites.codes, np.dtype(float))
-        weight = np.ones(len(spins)) if weight is None else np.asarray(weight, float)
-        total, worth = weight.sum(), weight.sum() ** 2 / (weight**2).sum()
-        pairs = ((spins.T * weight) @ spins)[np.triu_indices(network.sites, 1)]
-        if goals.targets is None:
-            goals = goals._replace(targets=np.r_[weight @ spins, pairs] / total)
-    if draws is None:
-        wanted = max(2**16, 4 * worth, 32 * network.size)
-        draws = 1 << (int(min(wanted, 2**25 / network.sites)) - 1).bit_length()
-    elif not 16 * max(network.size, 256) <= draws <= 2**27 // network.sites:
-        raise ValueError(
-            f"draws is {draws}, but {network.sites} spins need from {16 * max(network.size, 256)} "
-            f"to {2**27 // network.sites}."
-        )
-    constraints = build_constraints(goals, features, 0, dtype)
-    return SampledProblem(features, constraints, total, key, int(draws), dtype)

@@ -106,9 +106,7 @@ def build_constraints(
         lower = per_feature(targets.lower, "targets", features)
         upper, variance = targets.upper, penalty(targets.variance, "variance")
     else:
-        lower = per_feature(
-            0 if targets is None else targets, "targets", features, targets is None
-        )
+        lower = per_feature(0 if targets is None else targets, "targets", features, targets is None)
         upper, variance = None, np.zeros(features.size, dtype)
     if goals.l2 is not None:
         variance = variance + penalty(goals.l2, "l2")

@@ -10,10 +10,12 @@ import numpy as np
 from jaxent._arrays import Array
 from jaxent._compiled import compiled
 from jaxent.constraints import Constraints
+from jaxent.diagnosis.cells import empty_cells, vanishing_states
 from jaxent.diagnosis.diverging import fewest_diverging
 from jaxent.diagnosis.shares import margin_off_one
 from jaxent.fitting.fit import Options, Task, fit
 from jaxent.fitting.solution import Solution
+from jaxent.network_problem import NetworkProblem, PseudoProblem
 from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
 from jaxent.solvers.loop import Status
@@ -62,7 +64,11 @@ def diagnose(solution: Solution, problem: Problem) -> Diagnosis:
     if np.ndim(solution.status):
         raise ValueError("diagnose takes one solution: pick a member with jax.tree.map.")
     status = Status(int(solution.status))
-    if not isinstance(problem, TableProblem):
+    if isinstance(problem, NetworkProblem) and (cells := _by_cells(status, problem)):
+        return cells
+    if solution.details is not None and not solution.ok:
+        return Diagnosis(f"{status.name}: {solution.details.explained(status)}")
+    if not isinstance(problem, TableProblem) or isinstance(problem, PseudoProblem):
         return _by_certificate(status, solution, problem)
     if status == Status.INFEASIBLE:
         return _infeasible(solution, problem)
@@ -72,6 +78,31 @@ def diagnose(solution: Solution, problem: Problem) -> Diagnosis:
     if status in (Status.MAX_STEPS, Status.STALLED) and (found := _off_margin(problem)):
         return found
     return _by_certificate(status, solution, problem)
+
+
+def _by_cells(status: Status, problem: NetworkProblem) -> Diagnosis | None:
+    """What the two-way tables of a network show."""
+    if status == Status.CONVERGED or not (cells := empty_cells(problem)):
+        return None
+    if (worst := cells[0]).probability < 0 and status == Status.INFEASIBLE:
+        return Diagnosis(
+            f"The constraints are infeasible: they give {worst.name} the probability "
+            f"{worst.probability:.6g}. Targets are means of spins and of their products in the "
+            f"coding {problem.network.states}, and not covariances.",
+            worst.features,
+        )
+    if status == Status.INFEASIBLE:
+        return None
+    names = _names(problem)
+    diverging = list(dict.fromkeys(j for cell in cells for j in cell.features))
+    message = (
+        f"The solution lies on the boundary: {_listed([cell.name for cell in cells])} never "
+        f"occur{'s' * (len(cells) == 1)}, so the weights of "
+        f"{_listed([names[j] for j in diverging])} diverge. l2= would keep them finite."
+    )
+    return Diagnosis(
+        message, vanishing=vanishing_states(problem, cells), diverging=tuple(diverging)
+    )
 
 
 def _by_certificate(status: Status, solution: Solution, problem: Problem) -> Diagnosis:

@@ -51,7 +51,7 @@ def _by_name(fitted: FeatureMap, new: FeatureMap) -> FeatureMap:
     return new if places is None else Columns(new, places)
 
 
-def _picked(new: Any, *headers: Labels | None) -> Any:
+def picked(new: Any, *headers: Labels | None) -> Any:
     """The columns of a frame that the training data had, in its order."""
     known = next((labels for labels in headers if labels and not labels.is_default), None)
     if known and frames.is_series(new):
@@ -90,7 +90,7 @@ def _(fitted: Attributes | Dense | Sparse, new: Any, grouped: bool) -> FeatureMa
     n_outcomes = fitted.rows[1] if long and not grouped else None
     if is_sparse(new):
         return _by_name(fitted, sparse(new, n_outcomes=n_outcomes) if n_outcomes else as_view(new))
-    new = _picked(new, *fitted.feature_labels[::-1])
+    new = picked(new, *fitted.feature_labels[::-1])
     cut = n_outcomes is not None and (frames.is_frame(new) or np.ndim(new) < 3)
     table = dense_view(new, n_outcomes if cut else None)
     if cut:
@@ -119,7 +119,7 @@ def _(fitted: Evaluated, new: Any, grouped: bool) -> FeatureMap:
             "map, from features.from_functions."
         )
     functions, outcomes, headers = vars(fitted.recipe).values()
-    return from_functions(functions, _picked(new, headers), outcomes)
+    return from_functions(functions, picked(new, headers), outcomes)
 
 
 @coded.register
@@ -129,7 +129,7 @@ def _(fitted: Categorical, new: Any, grouped: bool) -> FeatureMap:
     if isinstance(new, FeatureMap):
         return _by_name(fitted, new)
     levels = [len(x) if isinstance(x.values, range) else x.values for x in fitted.levels]
-    return categorical(_picked(new, fitted.headers), levels=Levels(levels, fitted.headers))
+    return categorical(picked(new, fitted.headers), levels=Levels(levels, fitted.headers))
 
 
 def _recoded(fitted: Categorical, new: Categorical) -> Categorical:
@@ -164,7 +164,7 @@ def _(fitted: Margins, new: Any, grouped: bool) -> FeatureMap:
         return _by_name(fitted, new)
     sides = fitted.sides or ()
     names = [side.axis_names[0] for side in sides]
-    new = _picked(new, Labels(names) if names and None not in names else None)
+    new = picked(new, Labels(names) if names and None not in names else None)
     if np.shape(new)[1:] != (len(fitted.shape),):
         raise ValueError(
             f"new has shape {np.shape(new)}, but must hold a row of {len(fitted.shape)} "

@@ -69,7 +69,7 @@ class Network:
         """`[N, inputs]`, from the number of each site's state."""
         book = self.codebook.astype(dtype)
         book = book if isinstance(codes, np.ndarray) else jnp.asarray(book)
-        return book[codes].reshape(len(codes), self.inputs)
+        return book[codes].reshape(len(codes), codes.shape[1] * self.width)
 
     def unpacked(self, weights: Array) -> tuple[jax.Array, jax.Array]:
         """The fields `[inputs]`, and the symmetric couplings `[inputs, inputs]`."""
@@ -91,15 +91,6 @@ class Network:
         blocks = couplings.reshape(self.sites, self.width, self.sites, self.width).swapaxes(1, 2)
         blocks = jnp.asarray(blocks).at[i, pair - jnp.asarray(starts)[i] + i + 1]
         return jnp.concatenate([fields, blocks.get(mode="promise_in_bounds").ravel()])
-
-    def scores(self, weights: Array, inputs: Array) -> jax.Array:
-        """w·f for each row of `inputs`."""
-        fields, couplings = self.unpacked(weights)
-        return ((fields + dot(inputs, couplings / 2)) * inputs).sum(1)
-
-    def moments(self, mass: Array, inputs: Array) -> jax.Array:
-        """Σ mass·f over the rows of `inputs`."""
-        return self.packed(dot(mass, inputs), dot(inputs.T * mass, inputs))
 
     def preconditioner(self, means: Array, overlap: float) -> Inverse:
         """The inverse curvature of independent sites whose inputs have these means.

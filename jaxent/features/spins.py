@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import Array, dot, pytree, static
+from jaxent._blocks import sum_over_blocks
 from jaxent.features.base import Inverse
 from jaxent.features.network import Network, NetworkFeatures
 
@@ -26,7 +27,7 @@ class AllStates(NetworkFeatures):
 
     @property
     def rows(self) -> tuple[int, ...]:  # type: ignore[override]
-        return (2**self.network.sites,)
+        return (len(self.network.states) ** self.network.sites,)
 
     @property
     def work(self) -> int:
@@ -49,9 +50,10 @@ class AllStates(NetworkFeatures):
 
     def scores(self, weights: Array) -> jax.Array:
         """As one matrix product: each half of the spins is a field for the other."""
-        (fields, couplings), n = self.network.unpacked(weights), self.network.sites
-        parts = first, last = np.s_[: n // 2], np.s_[n // 2 :]
-        halves = [self._states(len(fields[part]), weights.dtype) for part in parts]
+        network, (fields, couplings) = self.network, self.network.unpacked(weights)
+        sites = network.sites // 2, network.sites - network.sites // 2
+        parts = first, last = np.s_[: sites[0] * network.width], np.s_[sites[0] * network.width :]
+        halves = [self._inputs(count, weights.dtype) for count in sites]
         rows, columns = (
             ((fields[part] + dot(half, couplings[part, part] / 2)) * half).sum(1)
             for half, part in zip(halves, parts, strict=True)
@@ -59,9 +61,10 @@ class AllStates(NetworkFeatures):
         across = dot(dot(halves[0], couplings[first, last]), halves[1].T)
         return (across + rows[:, None] + columns).ravel()
 
-    def _states(self, spins: int, dtype: np.dtype) -> jax.Array:
-        digits = digits_of(jax.lax.iota(np.int32, 2**spins), 2, spins)
-        return jnp.where(digits, *np.array(self.network.states[::-1], dtype))
+    def _inputs(self, sites: int, dtype: np.dtype) -> jax.Array:
+        base = len(self.network.states)
+        codes = digits_of(jax.lax.iota(np.int32, base**sites), base, sites)
+        return self.network.encoded(codes, dtype)
 
     def all_moments(self, mass: Array) -> jax.Array:
         """Σ mass·product for every mask."""
@@ -100,10 +103,15 @@ class SomeStates(NetworkFeatures):
         return True
 
     def scores(self, weights: Array) -> jax.Array:
-        return self.network.scores(weights, self.spins)
+        fields, couplings = self.network.unpacked(weights)
+        return ((fields + dot(self.spins, couplings / 2)) * self.spins).sum(1)
 
     def moments(self, mass: Array) -> jax.Array:
-        return self.network.moments(mass, self.spins)
+        def sums(fresh: Array, spins: Array, mass: Array) -> tuple[jax.Array, jax.Array]:
+            weighted = spins * (mass * fresh)[:, None]
+            return weighted.sum(0), dot(weighted.T, spins)
+
+        return self.network.packed(*sum_over_blocks(sums, self.spins, mass))
 
     def moments_of_squares(self, mass: Array) -> jax.Array:
         is_binary = self.network.states[0] == 0

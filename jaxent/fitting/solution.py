@@ -1,5 +1,7 @@
 """What `solve` returns."""
 
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -24,6 +26,7 @@ class Solution:
             For `BOUNDARY`, the direction in which the weights diverge. Otherwise zeros.
         history: Ψ and the residual at each step, if `solve` was asked for them.
         remainder: What float32 weights lost to rounding, which `predict` puts back.
+        details: For a density, its `Density`; for a sampled model, its `Estimates`.
     """
 
     weights: Array
@@ -37,6 +40,7 @@ class Solution:
     certificate: Array
     history: History | None
     remainder: Array | None = None
+    details: Any = None
 
     @property
     def ok(self) -> jax.Array:

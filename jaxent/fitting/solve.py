@@ -1,7 +1,9 @@
 """The one front door."""
 
 import dataclasses
+import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,6 +12,8 @@ import numpy as np
 
 from jaxent._arrays import is_traced
 from jaxent._compiled import is_compiling
+from jaxent.constructors.sampled import SampledProblem
+from jaxent.densities.problem import DensityProblem
 from jaxent.diagnosis import diagnose
 from jaxent.diagnosis.domain import fault_near, is_saddle
 from jaxent.duality import flat_weights
@@ -17,6 +21,8 @@ from jaxent.fitting.derivative import Optimum
 from jaxent.fitting.eager import fit_in_bursts
 from jaxent.fitting.fit import Options, Task, fit
 from jaxent.fitting.progress import close_bar, most
+from jaxent.fitting.quadrature import by_quadrature
+from jaxent.fitting.sampled import by_draws
 from jaxent.fitting.solution import Solution
 from jaxent.inputs.checks import finite
 from jaxent.placement import on_automatic_axes
@@ -25,7 +31,13 @@ from jaxent.solvers.first_order import Optax
 from jaxent.solvers.loop import Method, Status
 from jaxent.solvers.newton import Newton
 from jaxent.solvers.scaling import GIS, IIS
-from jaxent.table_problem import require_table
+from jaxent.table_problem import TableProblem
+
+# Problems that take one loop around the solver: fresh draws, or a finer quadrature.
+_IN_ROUNDS: dict[type, Callable[..., Solution]] = {
+    SampledProblem: by_draws,
+    DensityProblem: by_quadrature,
+}
 
 
 class BoundaryWarning(UserWarning):
@@ -57,8 +69,7 @@ def solve(
     It works eagerly and under `jit`, `vmap` and `grad`.
 
     Args:
-        problem: From `moment_problem`, `conditional_problem`, `classification_problem`,
-            `chain_problem` or `family_problem`.
+        problem: From `moment_problem` or any other constructor.
         solver: `Newton()`, `GIS()`, `IIS()` or any optax optimiser.
         tol: The largest miss allowed in any moment, in its fitted standard deviations. By default
             1e-10 in float64 and 1e-5 in float32. A large fit with an `l2` on every weight but the
@@ -66,7 +77,7 @@ def solve(
             once its objective is to 1e-6.
         max_steps: By default 2,000 for Newton, 10,000 with `"lbfgs"`, 20,000 for optax and
             200,000 for iterative scaling.
-        init: Weights to start from. By default zeros.
+        init: Weights to start from. By default zeros, or the model's own guess.
         throw: If there is no answer, raise `SolveError`, or give NaN when traced. An eager
             `BOUNDARY` warns. With `False`, return the last iterate and its status in silence.
         history: Whether to record Ψ and the residual at every step.
@@ -81,7 +92,6 @@ def solve(
     """
     if not isinstance(problem, Problem):
         raise TypeError(f"solve takes a Problem first, not {type(problem).__name__}.")
-    method = solver.chosen_for(problem) if isinstance(solver, Method) else Optax(solver)
     if not isinstance(solver, Newton):
         problem = _for_equalities_only(problem, solver)
     if init is not None:
@@ -89,34 +99,51 @@ def solve(
     for name, limit in (("tol", tol), ("max_steps", max_steps)):
         if limit is not None and not is_traced(limit) and not limit >= 0:
             raise ValueError(f"{name} must be at least zero, but is {limit}.")
+    attempt = functools.partial(_attempt, solver, history, progress)
+    task = Task(problem, init, tol, max_steps)
+    solution = rounds(attempt, task) if (rounds := _IN_ROUNDS.get(type(problem))) else attempt(task)
+    if not throw:
+        return solution
+    if isinstance(solution.dual, jax.core.Tracer):
+        return _blank_failure(solution)
+    status = int(np.asarray(solution.status))
+    if status == Status.BOUNDARY:
+        warnings.warn(diagnose(solution, problem).message, BoundaryWarning, stacklevel=3)
+    elif status != Status.CONVERGED:
+        raise SolveError(_explain(solution, problem, solver, init), solution)
+    return solution
+
+
+def _attempt(solver: Any, history: bool, progress: bool, task: Task) -> Solution:
+    """One search, to whatever status."""
+    problem, max_steps = task.problem, task.max_steps
+    method = solver.chosen_for(problem) if isinstance(solver, Method) else Optax(solver)
     length = (method.max_steps if max_steps is None else int(max_steps)) + 1 if history else None
-    options, task = Options(method, length, progress), Task(problem, init, tol, max_steps)
+    options = Options(method, length, progress)
     if is_traced(task) or is_compiling():
         solution = fit(options, task)
         if progress:
             jax.debug.callback(close_bar, most(solution.steps))
-        return _blank_failure(solution) if throw else solution
+        return solution
     try:
         solution = fit_in_bursts(options, task)
     finally:
         if progress:
             jax.effects_barrier()
             close_bar()
-    status = int(np.asarray(solution.status))
     unseen = getattr(solver, "hessian", "cg") in ("cg", "lbfgs") and not problem.model.is_convex
-    if unseen and status == Status.CONVERGED and is_saddle(solution.weights, problem):
-        status = Status.STALLED  # only a method that forms no Hessian can end there
-        solution = dataclasses.replace(solution, status=jax.device_put(np.int32(status)))
-    if throw and status == Status.BOUNDARY:
-        warnings.warn(diagnose(solution, problem).message, BoundaryWarning, stacklevel=3)
-    elif throw and status != Status.CONVERGED:
-        raise SolveError(_explain(solution, problem, solver, init), solution)
+    if unseen and solution.status == Status.CONVERGED and is_saddle(solution.weights, problem):
+        # Only a method that forms no Hessian can end there.
+        return dataclasses.replace(solution, status=jax.device_put(np.int32(Status.STALLED)))
     return solution
 
 
 def _blank_failure(solution: Solution) -> Solution:
     results = {name: getattr(solution, name) for name in Optimum._fields}
-    blanked = jax.tree.map(lambda x: jnp.where(solution.ok, x, jnp.nan), results)
+    blanked = jax.tree.map(
+        lambda x: jnp.where(solution.ok, x, jnp.nan) if jnp.result_type(x).kind == "f" else x,
+        results | {"details": solution.details},
+    )
     return dataclasses.replace(solution, **blanked)
 
 
@@ -125,8 +152,11 @@ def _for_equalities_only(problem: Problem, solver: Any) -> Problem:
         raise TypeError(
             f"solver must be Newton(), GIS(), IIS() or an optax optimiser, not {solver!r}."
         )
-    if isinstance(solver, GIS | IIS):
-        require_table(problem, type(solver).__name__)
+    if isinstance(solver, GIS | IIS) and type(problem) is not TableProblem:
+        raise ValueError(
+            f"{type(solver).__name__} needs a problem that lists its outcomes and their features, "
+            f"but this is a {type(problem).__name__}."
+        )
     given = problem.constraints
     if given is None or given.upper is None:
         return problem
@@ -140,7 +170,7 @@ def _for_equalities_only(problem: Problem, solver: Any) -> Problem:
 
 def _explain(solution: Solution, problem: Problem, solver: Any, init: Any) -> str:
     status = Status(int(solution.status))
-    if (diagnosis := diagnose(solution, problem)).conflict:
+    if (diagnosis := diagnose(solution, problem)).conflict or solution.details is not None:
         return diagnosis.message
     if not problem.model.is_convex:
         start = np.zeros(problem.size) if init is None else init

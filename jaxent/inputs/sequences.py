@@ -66,14 +66,14 @@ def read_fixed(data: Any, classes: Sequence, count: int, index: Array) -> Array 
         if (stray := next((t for t in data if t not in range(count)), None)) is not None:
             raise ValueError(f"fixed has the key {stray!r}, which is no position below {count}.")
         data = [data.get(t) for t in range(count)]
-    require_rows(np.zeros(()), index_of(data), index, "fixed")
+    same = require_rows(np.zeros(()), index_of(data), index, "fixed") == 0  # or none is allowed
     if is_traced(data):
         labels = as_array(data)
         check_shape(labels, "fixed", (count,))
         if not set(map(type, classes)) <= {int, float}:
             raise ValueError(f"fixed is traced, so it cannot hold labels such as {classes[0]!r}.")
         free = (labels != labels) | ((labels == -1) & (-1 not in classes))
-        return free[:, None] | (labels[:, None] == np.array(classes))
+        return same & (free[:, None] | (labels[:, None] == np.array(classes)))
     given = np.fromiter(data, object) if isinstance(data, list | tuple) else as_array(data)
     check_shape(given, "fixed", (count,))
     places = {-1: -1, None: -1} | {label: k for k, label in enumerate(classes)}
@@ -84,4 +84,4 @@ def read_fixed(data: Any, classes: Sequence, count: int, index: Array) -> Array 
             "Give None where a label is free."
         )
     codes = np.array([places[label] for label in labels], int)[:, None]
-    return (codes < 0) | (codes == np.arange(len(classes)))
+    return same & ((codes < 0) | (codes == np.arange(len(classes))))

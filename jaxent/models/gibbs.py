@@ -57,14 +57,20 @@ class _Chains:
         """Draw each site in turn given the others, from P to the power `coldness`."""
         sites, width, count = self.shape
         levels = jax.random.uniform(key, (sites, count), np.float32)
-        fields, couplings = self.fields.reshape(sites, -1, 1), self.couplings.reshape(sites, width, -1)
+        fields, couplings = (
+            self.fields.reshape(sites, -1, 1),
+            self.couplings.reshape(sites, width, -1),
+        )
 
         def update(i: Array, inputs: Array) -> jax.Array:
-            local = coldness * (fields[i] + dot(couplings[i], inputs.reshape(-1, count)))
-            if self.network.is_ising:
+            if (
+                self.network.is_ising
+            ):  # XLA's product with one row is ten times slower than this sum
+                local = coldness * (fields[i] + (couplings[i].T * inputs[:, 0]).sum(0))
                 low, high = self.book[:, 0]
                 new = jnp.where(levels[i] * (1 + jnp.exp((low - high) * local)) < 1, high, low)
             else:
+                local = coldness * (fields[i] + dot(couplings[i], inputs.reshape(-1, count)))
                 totals = dot(np.tril(np.ones_like(self.book)), jnp.exp(local - local.max(0)))
                 state = (totals[:-1] <= levels[i] * totals[-1]).sum(0, dtype=np.int32)
                 new = state == np.arange(width, dtype=np.int32)[:, None]
@@ -120,9 +126,18 @@ def _effective_share(logs: Array) -> jax.Array:
 
 @functools.partial(compiled, size=2, static_argnums=(0, 1, 2))
 def gibbs(
-    network: Network, count: int, records: int, key: Array, weights: Array, sweeps: Array
+    network: Network,
+    count: int,
+    room: int,
+    key: Array,
+    weights: Array,
+    sweeps: Array,
+    records: Array,
 ) -> Draws:
-    """Annealing and spacing are doubled as needed, up to so many `sweeps` and an eighth of them."""
+    """From `count` chains. There is `room` for more than `records`, so that one program serves.
+
+    Annealing and spacing are doubled as needed, up to so many `sweeps` and an eighth of them.
+    """
     chains, keys = _Chains(network, weights, count), jax.random.split(key, 4)
 
     def anneal(state: tuple) -> tuple:
@@ -154,11 +169,12 @@ def gibbs(
     )
     spacing = jnp.where(memory > 0.5, jnp.minimum(spacing, 8), spacing)  # none helps stuck chains
 
-    def record(inputs: Array, key: Array) -> tuple[jax.Array, jax.Array]:
-        inputs = chains.swept(key, inputs, spacing)
-        return inputs, chains.codes(inputs)
+    def record(t: Array, state: tuple) -> tuple:
+        inputs = chains.swept(jax.random.fold_in(keys[3], t), state[0], spacing)
+        return inputs, state[1].at[t].set(chains.codes(inputs))
 
-    codes = jax.lax.scan(record, inputs, jax.random.split(keys[3], records))[1]
+    codes = jnp.zeros_like(chains.codes(inputs), shape=(room, count, network.sites))
+    codes = jax.lax.fori_loop(np.int32(0), records, record, (inputs, codes))[1]
     states = network.sites * math.log(len(network.states))
     log_z = jax.nn.logsumexp(logs) + (states - math.log(count))
     error = jnp.sqrt(jnp.maximum(1 / share - 1, 0) / count)

@@ -10,6 +10,8 @@ import numpy as np
 from jaxent import duality
 from jaxent._arrays import Array, is_traced
 from jaxent._compiled import compiled, is_compiling
+from jaxent.densities.problem import DensityProblem
+from jaxent.fitting.quadrature import table_of
 from jaxent.fitting.solution import Solution
 from jaxent.fitting.solve import solve
 from jaxent.placement import on_automatic_axes
@@ -57,6 +59,7 @@ def verify(
     multiples of the precision's rounding error, and grow with the size of the scores. A
     `family_problem` has no probabilities. Its function's derivatives and convexity are checked
     around the optimum, and its constraints at it. A chain skips the two links that vary P freely.
+    A density is checked on the nodes of its quadrature, and its Ψ near the optimum.
 
     Args:
         problem: A concrete problem with targets or data.
@@ -75,6 +78,8 @@ def verify(
     if is_traced(problem) or is_compiling():
         raise ValueError("verify reads its results in Python. Call it outside jit, vmap and grad.")
     rng = np.random.default_rng(seed)
+    if isinstance(problem, DensityProblem):
+        return _report(_CLAIMS, *_check_density(problem, dual, init, rng))
     if not isinstance(problem, TableProblem | ChainProblem):
         init = (
             a_start(problem, rng) if init is None else duality.flat_weights(init, problem, "init")
@@ -88,7 +93,10 @@ def verify(
         claims, errors = _CLAIMS, _check_theorem(problem, dual, solution, rng)
     else:
         claims, errors = _CLAIMS | _FAMILY_CLAIMS, check_family(problem, dual, solution, init, rng)
+    return _report(claims, errors, solution)
 
+
+def _report(claims: dict[str, str], errors: Errors, solution: Solution) -> Report:
     def worst(pairs: list[tuple[float, float]]) -> tuple[float, ...]:
         return pairs[int(np.argmax([error / tolerance for error, tolerance in pairs]))]
 
@@ -97,6 +105,40 @@ def verify(
         for name, claim in claims.items()
     }
     return Report(links, Status(int(solution.status)))
+
+
+def _check_density(
+    problem: DensityProblem, dual: Dual | None, init: Any, rng: np.random.Generator
+) -> tuple[Errors, Solution]:
+    """The links of its quadrature's table; and Ψ itself, near the optimum, against that table."""
+    solution = solve(problem, init=init, throw=False)
+    if not solution.ok:
+        return {"constraints": [(np.inf, 1.0)]}, solution
+    fitted = np.asarray(solution.details.coefficients)
+    with jax.enable_x64(True):
+        table = table_of(problem.near(problem.from_conditioned(fitted)), round_up=True)
+        errors = _check_theorem(table, None, solve(table, init=fitted, throw=False), rng)
+    for factor in rng.uniform(0.9, 1.1, 3):  # a multiple keeps the signs that make it integrable
+        weights = problem.from_conditioned(factor * fitted).astype(problem.dtype)
+        with jax.enable_x64(True):
+            near = problem.near(weights)
+            if near.doubt != 0 and np.isfinite(duality.dual(solution.weights, problem)):
+                continue
+            point = problem.to_conditioned(weights.astype(float))
+            table = table_of(near, round_up=True)
+            expected = {"lagrangian": duality.lagrangian(point, duality.probs(point, table), table)}
+        if problem.observed is not None:
+            shares = problem.counts / problem.counts.sum()  # type: ignore[union-attr]
+            means = shares @ problem.observed
+            penalty = -problem.constraints.shifted(-means[:-1]).reward(point)
+            expected["likelihood"] = duality.log_likelihood(weights, problem) - means[-1] - penalty
+        value = float((dual or duality.dual)(weights, problem))
+        size = 1 + np.abs(weights) @ np.abs(solution.moments)
+        for name, other in expected.items():
+            errors[name].append(
+                (abs(value - float(other)), 256 * np.finfo(problem.dtype).eps * size)
+            )
+    return errors, solution
 
 
 def _check_theorem(

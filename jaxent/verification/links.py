@@ -29,8 +29,7 @@ def _magnitudes(problem: TableProblem, weights: Array, probs: Array) -> tuple[ja
         else jnp.where(probs > 0, probs * jnp.abs(problem.log_prior), 0)
     )
     total = (
-        1
-        + np.log(problem.shape[1])
+        problem.shares.sum() * (1 + np.log(problem.shape[1]))
         + dot(jnp.abs(weights), features)
         + jnp.sum(problem.shares[:, None] * prior)
     )
@@ -104,7 +103,7 @@ def at_any_weights(
         "stationarity": jnp.maximum(
             jnp.max(jnp.where(visible, jnp.abs(slopes - multipliers) / (1 - log_probs), 0)),
             # Each multiplier is 1 − log Z(x), so their mean is 1 + Ψ − R.
-            jnp.abs(jnp.sum(shares * multipliers) - 1 - value + bounds.reward(weights)),
+            jnp.abs(jnp.sum(shares * (multipliers - 1)) - value + bounds.reward(weights)),
         ),
         "minimum": jnp.maximum(jnp.maximum(least, value) - jnp.minimum(*others), 0),
         "gradient": jnp.max(jnp.where(smooth, jnp.abs(gradient - gap) / sizes, 0)),

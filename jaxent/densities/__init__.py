@@ -1,0 +1,1 @@
+"""Densities on intervals and boxes: tables of quadrature nodes, and the checks on them."""

@@ -1,0 +1,203 @@
+"""A fitted density: its values, its distribution function and its draws."""
+
+import enum
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.polynomial import legendre
+
+from jaxent._arrays import Array, dot, is_traced, namespace, pytree
+from jaxent._compiled import compiled
+from jaxent.densities.problem import MOST_BLUR, DensityProblem
+from jaxent.densities.rule import ORDERS, contracted, cut, lobatto, logits_of, normalised
+from jaxent.solvers.loop import Status
+
+_BATCH = 2**22  # numbers held at once, while points are taken in turn
+_BISECTIONS = 40
+
+
+class Fault(enum.IntEnum):
+    NONE, UNRESOLVED, ESCAPES, EMPTIED, CONCENTRATED = range(5)
+
+
+_TRACED = (
+    " Under jit or vmap the rule is fixed: call solve eagerly, narrow the support, or raise "
+    "resolution=."
+)
+_REASONS = {
+    Fault.NONE: (
+        "the solver did not converge on this quadrature. You can raise max_steps, use fewer "
+        "moments, give samples in place of raw moments, or add a small l2."
+    ),
+    Fault.UNRESOLVED: (
+        "a finer quadrature gives other moments, so the density is too narrow or too rough to "
+        "integrate. Check that the targets are not at an extreme." + _TRACED
+    ),
+    Fault.ESCAPES: (
+        "the entropy has no maximiser on this unbounded support, or none within reach: however "
+        "far out the integral goes, a little mass moves further. So it is for a kurtosis above 3 "
+        "with no skew, or an odd highest power. Give the support finite ends, or use features or a "
+        "prior that allow heavier tails." + _TRACED
+    ),
+    Fault.EMPTIED: (
+        "rounding has emptied these raw moments of their information: the density is so narrow, "
+        "for its distance from zero, that their last digits decide its shape, or whether it is a "
+        "point mass. Give samples, or moments about a nearer origin; use float64 data, with "
+        "jax_enable_x64 under a trace; or take fewer moments."
+    ),
+    Fault.CONCENTRATED: (
+        "no density has these moments. They lie on the edge of those that are possible, which "
+        "only point masses reach, or too near it to resolve."
+    ),
+}
+_INFEASIBLE = (
+    "the constraints are infeasible: no distribution on this support has these moments. Targets "
+    "are raw means, such as E x², and not variances."
+)
+
+
+@pytree
+class Density:
+    """What a solution holds of its density, beside weights that may be badly conditioned.
+
+    Attributes:
+        entropy: The differential entropy, in nats.
+        error: What a finer and wider rule changes in the moments, in their standard deviations.
+        coefficients: The weights; for powers, those of the powers of a standardised x.
+    """
+
+    entropy: Array
+    error: Array
+    coefficients: Array
+    log_z: Array
+    low: Array  # the cells, and the mass at each of their nodes
+    high: Array
+    masses: Array
+    fault: Array
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def of(
+        cls, problem: DensityProblem, coefficients: Array, error: Array, fault: Array
+    ) -> Density:
+        cells, nodes = problem.rule.cells, problem.rule.own
+        if len(problem.axes) == 1:  # between nodes it takes the finer rule to be as accurate
+            cells, nodes = cut(cells, 0, 2), problem.rule.finer
+        masses, log_z = normalised(nodes, coefficients)
+        xp = namespace(masses)
+        logs = xp.where(masses > 0, logits_of(nodes, coefficients) - nodes.log_volume - log_z, 0)
+        masses = masses.reshape(len(cells.low), -1)
+        return cls(
+            -(masses.ravel() * logs.ravel()).sum(),
+            error,
+            coefficients,
+            log_z,
+            *cells[:2],
+            masses,
+            fault,
+        )
+
+    def explained(self, status: Status) -> str:
+        fault = Fault(int(self.fault))
+        return _INFEASIBLE if (status, fault) == (Status.INFEASIBLE, 0) else _REASONS[fault]
+
+    @np.errstate(all="ignore")
+    def at(self, problem: DensityProblem, x: Array) -> Array:
+        """The density at points `[n, axes]`."""
+        xp, inside, within = namespace(x, self.log_z, problem.axes[0].scale), True, True
+        for i, axis in enumerate(problem.axes):
+            t = axis.t_of(x[:, i])
+            inside &= (x[:, i] >= axis.support[0]) & (x[:, i] <= axis.support[1])
+            far = (t < self.low[:, i].min()) | (t > self.high[:, i].max())
+            within &= ~(far & (xp.abs(axis.z_of(x[:, i])) > 4) & xp.isfinite(t))
+        inside &= xp.isfinite(x).all(1)
+        # What lies outside is evaluated elsewhere, since a NaN there would reach the gradient.
+        safe = (
+            x
+            if not inside.size or (not is_traced(inside) and inside.all())
+            else namespace(x, inside).where(
+                inside[:, None], x, xp.stack([axis.origin for axis in problem.axes])
+            )
+        )
+        z = xp.stack([axis.z_of(safe[:, i]) for i, axis in enumerate(problem.axes)], 1)
+        columns = problem.integrand.at(safe, z)
+        values, log_prior = columns[:, :-1], columns[:, -1]
+        xp = namespace(columns, self.log_z)
+        inside &= log_prior != -np.inf
+        logs = contracted("nk,k->n", xp.where(inside[:, None], values, 0), self.coefficients)
+        logs += xp.where(inside, log_prior, 0) - self.log_z
+        # Beyond the rule, only the rounding of a coefficient can make the formula rise again.
+        inside &= within | (logs + sum(xp.log(axis.scale) for axis in problem.axes) < -16)
+        found = xp.where(inside, xp.exp(xp.where(inside, logs, 0)), 0 * self.log_z)
+        sway = contracted("nk,k->n", xp.abs(values), xp.abs(self.coefficients))
+        blurred = (np.finfo(found.dtype).eps * sway > 10 * MOST_BLUR) & xp.isfinite(sway)
+        return xp.where(xp.isnan(x).any(1) | (blurred & (found > 0)), np.nan, found)
+
+
+@functools.cache
+def _antiderivatives(order: int) -> np.ndarray:
+    """`[order + 1, order]`: from masses at the nodes, the Legendre series of the mass to the left."""
+    places, weights = lobatto(order)
+    series = np.linalg.inv(legendre.legvander(2 * places - 1, order - 1)) / weights
+    return legendre.legint(series, lbnd=-1) / 2
+
+
+def _left_of(share: Array, order: int) -> jax.Array:
+    """`[..., order]`: how much of each node's mass lies in the first `share` of its cell."""
+    u = 2 * share - 1
+    terms = [jnp.ones_like(u), u]
+    for n in range(1, order):
+        terms.append(((2 * n + 1) * u * terms[-1] - n * terms[-2]) / (n + 1))
+    found = dot(jnp.stack(terms, -1), _antiderivatives(order).astype(u.dtype))
+    return jnp.where(share[..., None] <= 0, 0, jnp.where(share[..., None] >= 1, 1, found))
+
+
+@compiled
+def mass_below(low: Array, high: Array, masses: Array, t: Array) -> jax.Array:
+    """For each point `[n, axes]`, by the polynomial through each cell's nodes."""
+    count, axes = low.shape
+    before = jnp.append(0, jnp.cumsum(masses.sum(1)))
+
+    def below(point: Array) -> jax.Array:
+        cells, whole = np.s_[:], 0
+        if axes == 1:  # the cells are in order, and only one is cut
+            cells = jnp.searchsorted(high[:-1, 0], point[0])[None]
+            whole = before[cells[0]]
+        sides, left = high[cells] - low[cells], masses[cells]
+        shares = jnp.clip((point - low[cells]) / jnp.where(sides > 0, sides, 1), 0, 1)
+        for part in _left_of(shares.T, ORDERS[axes]):
+            left = (left.reshape(*part.shape, -1) * part[..., None]).sum(1)
+        return jnp.clip(whole + left.sum(), 0, 1)
+
+    return jax.lax.map(below, t, batch_size=max(_BATCH // (masses.size if axes > 1 else 64), 1))
+
+
+@functools.partial(compiled, static_argnums=2)
+def drawn(key: Array, cells: Array, axes: int, masses: Array) -> jax.Array:
+    """Places `[n, axes]` in the cells given, as shares of their sides. Each axis in turn is drawn
+    by inverting one conditional distribution at a time."""
+    order = ORDERS[axes]
+
+    def one(given: tuple[Array, Array]) -> jax.Array:
+        cell, levels = given
+        left, shares = masses[cell], []
+        for level in levels:
+            left = left.reshape(order, -1)
+            margin = left.sum(1)
+
+            def halve(i: Array, start: Array, margin: Array = margin, level: Array = level) -> Any:
+                middle = start + 0.5 ** (i + 1).astype(start.dtype)
+                below = jnp.sum(_left_of(middle, order) * margin)
+                return jnp.where(below < level * margin.sum(), middle, start)
+
+            share = jax.lax.fori_loop(0, _BISECTIONS, halve, jnp.zeros_like(level))
+            share = share.clip(1e-7, 1 - 1e-7)
+            slopes = jax.jvp(lambda s: _left_of(s, order), (share,), (jnp.ones_like(share),))[1]
+            left, shares = (slopes[:, None] * left).sum(0), [*shares, share]
+        return jnp.stack(shares)
+
+    levels = jax.random.uniform(key, (len(cells), axes), masses.dtype)
+    return jax.lax.map(one, (cells, levels), batch_size=2**12)
