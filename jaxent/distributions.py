@@ -8,6 +8,7 @@ import numpy as np
 from jaxent import duality
 from jaxent._arrays import Array, is_traced, namespace
 from jaxent.constructors.density import read_points
+from jaxent.densities.axes import coordinates
 from jaxent.densities.density import Density, drawn, mass_below
 from jaxent.densities.problem import DensityProblem, known
 from jaxent.features.coding import picked
@@ -32,7 +33,7 @@ def density_of(solution: Solution | Any, problem: Problem, caller: str) -> Densi
     near = problem.near(weights)
     complaint = "give no density that can be integrated, or have too few digits. Pass the solution."
     doubt = require(near.doubt == 0, near.doubt, "The weights", complaint)
-    return Density.of(near, near.to_conditioned(weights) + doubt, 0, 0)
+    return Density.of(near.rule, near.to_conditioned(weights) + doubt, 0, 0)
 
 
 def _points(data: Any, name: str, problem: DensityProblem) -> tuple[Array, tuple[int, ...]]:
@@ -73,12 +74,11 @@ def cdf(solution: Solution | Any, problem: Problem, x: Any) -> jax.Array:
     density = density_of(solution, problem, "cdf")
     assert isinstance(problem, DensityProblem)
     points, shape = _points(x, "x", problem)
-    xp, sides = namespace(points, problem.axes[0].scale), []
-    for axis, values in zip(problem.axes, points.T, strict=True):
-        below, above = values <= axis.support[0], values >= axis.support[1]
-        t = axis.t_of(xp.where(below | above, axis.origin, values))
-        sides.append(xp.where(below, -1e4, xp.where(above, 1e4, t)))
-    found = mass_below(density.low, density.high, density.masses, xp.stack(sides, 1))
+    given = density.low, density.high, density.masses, coordinates(problem.axes, points)
+    if is_traced(given):
+        return _result(mass_below(*given).reshape(shape), problem)
+    with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+        found = np.asarray(mass_below(*given))
     return _result(found.reshape(shape), problem)
 
 

@@ -12,7 +12,7 @@ from jaxent._arrays import Array, is_traced, namespace, pytree, static
 # Beyond the first rule lie rings of cells, which join it only if the density reaches them. These
 # are their edges: multiples of the window, and powers of 1/e in the distance from an open end.
 _RINGS = {1: [1, 2, 4, 16, 64, 256, 4096, 1e6, 1e9, 1e13, 1e18, 1e25], 2: [1, 2, 8, 64, 1e3, 1e6]}
-_DEPTHS, _DEEP_RINGS = [1, 2, 4, 7, 11, 16, 24, 32, 48], [64, 96, 160, 280, 440, 640]
+_DEPTHS, _DEEP_RINGS = [1, 2, 4, 7, 11, 16, 24, 32, 48], [64, 96, 160, 280, 440, 620, 660]
 LAST_RING = 99  # never joins, so that it can always show a density that goes on for ever
 
 
@@ -22,6 +22,12 @@ class Cells(NamedTuple):
     low: Array
     high: Array
     ring: Array
+
+    def taken(self, chosen: np.ndarray) -> Cells:
+        return Cells(*(x[chosen] for x in self))
+
+    def joined(self, *others: Cells) -> Cells:
+        return Cells(*map(np.concatenate, zip(self, *others, strict=True)))
 
 
 @pytree
@@ -136,14 +142,30 @@ class Axis:
         for place, end in ((0, low), (len(ring) - 1, high)):
             endless = self.is_open | (xp.abs(end) >= rings[-1])
             ring = xp.where(endless & (np.arange(len(ring)) == place), LAST_RING, ring)
-        return Cells(ts[:-1], ts[1:], ring)
+        return Cells(ts[:-1, None], ts[1:, None], ring)
+
+
+def standardised(axes: tuple[Axis, ...], x: Array) -> Array:
+    """z, for points `[n, axes]`."""
+    columns = [axis.z_of(x[:, i]) for i, axis in enumerate(axes)]
+    return namespace(*columns).stack(columns, 1)
+
+
+def coordinates(axes: tuple[Axis, ...], x: Array) -> Array:
+    """t, for points `[n, axes]`. Those at an end or past it lie beyond every cell."""
+    xp, columns = namespace(x, axes[0].scale), []
+    for axis, values in zip(axes, x.T, strict=True):
+        below, above = values <= axis.support[0], values >= axis.support[1]
+        t = axis.t_of(xp.where(below | above, axis.origin, values))
+        columns.append(xp.where(below, -1e4, xp.where(above, 1e4, t)))
+    return xp.stack(columns, 1)
 
 
 def boxes(sides: list[Cells]) -> Cells:
     """Every combination of a cell from each axis."""
     xp = namespace(*itertools.chain(*sides))
     low, high, rings = (
-        [grid.ravel() for grid in xp.meshgrid(*arrays, indexing="ij")]
+        [grid.ravel() for grid in xp.meshgrid(*(x.ravel() for x in arrays), indexing="ij")]
         for arrays in zip(*sides, strict=True)
     )
     return Cells(xp.stack(low, 1), xp.stack(high, 1), functools.reduce(xp.maximum, rings))

@@ -9,10 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.polynomial import legendre
 
-from jaxent._arrays import Array, dot, is_traced, namespace, pytree
+from jaxent._arrays import Array, dot, namespace, pytree
 from jaxent._compiled import compiled
+from jaxent.densities.axes import coordinates, standardised
 from jaxent.densities.problem import MOST_BLUR, DensityProblem
-from jaxent.densities.rule import ORDERS, contracted, cut, lobatto, logits_of, normalised
+from jaxent.densities.rule import (
+    ORDERS,
+    Rule,
+    contracted,
+    cut,
+    lobatto,
+    logits_of,
+    normalised,
+    on_host_or_compiled,
+)
 from jaxent.solvers.loop import Status
 
 _BATCH = 2**22  # numbers held at once, while points are taken in turn
@@ -78,27 +88,17 @@ class Density:
     masses: Array
     fault: Array
 
-    @classmethod
-    @np.errstate(all="ignore")
-    def of(
-        cls, problem: DensityProblem, coefficients: Array, error: Array, fault: Array
-    ) -> Density:
-        cells, nodes = problem.rule.cells, problem.rule.own
-        if len(problem.axes) == 1:  # between nodes it takes the finer rule to be as accurate
-            cells, nodes = cut(cells, 0, 2), problem.rule.finer
+    @staticmethod
+    @on_host_or_compiled
+    def of(rule: Rule, coefficients: Array, error: Array, fault: Array) -> Density:
+        cells, nodes = rule.cells, rule.own
+        if cells.low.shape[1] == 1:  # between nodes it takes the finer rule to be as accurate
+            cells, nodes = cut(cells, 0, 2), rule.finer
         masses, log_z = normalised(nodes, coefficients)
-        xp = namespace(masses)
-        logs = xp.where(masses > 0, logits_of(nodes, coefficients) - nodes.log_volume - log_z, 0)
+        logs = logits_of(nodes, coefficients) - nodes.log_volume - log_z
+        entropy = -(masses * namespace(masses).where(masses > 0, logs, 0)).sum()
         masses = masses.reshape(len(cells.low), -1)
-        return cls(
-            -(masses.ravel() * logs.ravel()).sum(),
-            error,
-            coefficients,
-            log_z,
-            *cells[:2],
-            masses,
-            fault,
-        )
+        return Density(entropy, error, coefficients, log_z, cells.low, cells.high, masses, fault)
 
     def explained(self, status: Status) -> str:
         fault = Fault(int(self.fault))
@@ -107,39 +107,36 @@ class Density:
     @np.errstate(all="ignore")
     def at(self, problem: DensityProblem, x: Array) -> Array:
         """The density at points `[n, axes]`."""
-        xp, inside, within = namespace(x, self.log_z, problem.axes[0].scale), True, True
-        for i, axis in enumerate(problem.axes):
-            t = axis.t_of(x[:, i])
-            inside &= (x[:, i] >= axis.support[0]) & (x[:, i] <= axis.support[1])
-            far = (t < self.low[:, i].min()) | (t > self.high[:, i].max())
-            within &= ~(far & (xp.abs(axis.z_of(x[:, i])) > 4) & xp.isfinite(t))
-        inside &= xp.isfinite(x).all(1)
+        axes, xp = problem.axes, namespace(x, problem.axes[0].scale)
+        low, high = np.array([axis.support for axis in axes]).T
+        inside = ((x >= low) & (x <= high) & xp.isfinite(x)).all(1)
         # What lies outside is evaluated elsewhere, since a NaN there would reach the gradient.
-        safe = (
-            x
-            if not inside.size or (not is_traced(inside) and inside.all())
-            else namespace(x, inside).where(
-                inside[:, None], x, xp.stack([axis.origin for axis in problem.axes])
-            )
-        )
-        z = xp.stack([axis.z_of(safe[:, i]) for i, axis in enumerate(problem.axes)], 1)
-        columns = problem.integrand.at(safe, z)
-        values, log_prior = columns[:, :-1], columns[:, -1]
-        xp = namespace(columns, self.log_z)
-        inside &= log_prior != -np.inf
-        logs = contracted("nk,k->n", xp.where(inside[:, None], values, 0), self.coefficients)
-        logs += xp.where(inside, log_prior, 0) - self.log_z
-        # Beyond the rule, only the rounding of a coefficient can make the formula rise again.
-        inside &= within | (logs + sum(xp.log(axis.scale) for axis in problem.axes) < -16)
-        found = xp.where(inside, xp.exp(xp.where(inside, logs, 0)), 0 * self.log_z)
-        sway = contracted("nk,k->n", xp.abs(values), xp.abs(self.coefficients))
-        blurred = (np.finfo(found.dtype).eps * sway > 10 * MOST_BLUR) & xp.isfinite(sway)
-        return xp.where(xp.isnan(x).any(1) | (blurred & (found > 0)), np.nan, found)
+        safe = xp.where(inside[:, None], x, xp.stack([axis.origin for axis in axes]))
+        z, t = standardised(axes, safe), coordinates(axes, safe)
+        found = _values(self, axes, problem.integrand.at(safe, z), z, t, inside)
+        return namespace(found).where(xp.isnan(x).any(1), np.nan, found)
+
+
+@on_host_or_compiled
+def _values(
+    density: Density, axes: tuple, columns: Array, z: Array, t: Array, inside: Array
+) -> Array:
+    xp, inside = namespace(columns), inside & (columns[:, -1] != -np.inf)
+    columns = xp.where(inside[:, None], columns, 0)
+    logs = contracted("nk,k->n", columns, xp.append(density.coefficients, 1)) - density.log_z
+    # Beyond the rule, only the rounding of a coefficient can make the formula rise again.
+    beyond = ((t < density.low.min(0)) | (t > density.high.max(0))) & (abs(z) > 8) & (abs(t) < 1e4)
+    inside &= ~beyond.any(1) | (logs + sum(xp.log(axis.scale) for axis in axes) < -16)
+    found = xp.where(inside, xp.exp(xp.where(inside, logs, 0)), 0 * density.log_z)
+    noise = np.finfo(logs.dtype).eps * contracted(
+        "nk,k->n", abs(columns[:, :-1]), abs(density.coefficients)
+    )
+    return xp.where((noise > 10 * MOST_BLUR) & (found > 0) & xp.isfinite(found), np.nan, found)
 
 
 @functools.cache
 def _antiderivatives(order: int) -> np.ndarray:
-    """`[order + 1, order]`: from masses at the nodes, the Legendre series of the mass to the left."""
+    """For a unit mass at each node, the Legendre series of how much lies left of a point."""
     places, weights = lobatto(order)
     series = np.linalg.inv(legendre.legvander(2 * places - 1, order - 1)) / weights
     return legendre.legint(series, lbnd=-1) / 2
@@ -158,7 +155,7 @@ def _left_of(share: Array, order: int) -> jax.Array:
 @compiled
 def mass_below(low: Array, high: Array, masses: Array, t: Array) -> jax.Array:
     """For each point `[n, axes]`, by the polynomial through each cell's nodes."""
-    count, axes = low.shape
+    axes = low.shape[1]
     before = jnp.append(0, jnp.cumsum(masses.sum(1)))
 
     def below(point: Array) -> jax.Array:
@@ -177,8 +174,7 @@ def mass_below(low: Array, high: Array, masses: Array, t: Array) -> jax.Array:
 
 @functools.partial(compiled, static_argnums=2)
 def drawn(key: Array, cells: Array, axes: int, masses: Array) -> jax.Array:
-    """Places `[n, axes]` in the cells given, as shares of their sides. Each axis in turn is drawn
-    by inverting one conditional distribution at a time."""
+    """A place in each cell given, as shares of its sides. Each axis is drawn given the last."""
     order = ORDERS[axes]
 
     def one(given: tuple[Array, Array]) -> jax.Array:

@@ -46,8 +46,7 @@ class Function:
 
     def __call__(self, points: Array) -> Array:
         """`[n, size]`, from `[n, axes]`. Concrete points get float64."""
-        found = self._at(points)
-        return found.astype(float)
+        return self._at(points).astype(float)
 
     def _at(self, points: Array) -> Array:
         many = jax.vmap(lambda point: jnp.ravel(jnp.asarray(self.function(_one(point)))))
@@ -77,10 +76,21 @@ def _one(point: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Integrand:
-    """`features` is a function, or the number of powers of z that stand in for those of x."""
+    """`features` is a function, or the number of powers of z that stand in for those of x.
+
+    Attributes:
+        largest: The most that a feature may be, for a solve to hold its square.
+    """
 
     features: Function | int
     prior: Function | None
+    largest: float
+
+    @classmethod
+    def of(cls, features: Function | int, prior: Function | None, dtype: np.dtype) -> Integrand:
+        if prior and prior.size != 1:
+            raise ValueError(f"prior must give one number for a point, but gives {prior.size}.")
+        return cls(features, prior, 1e130 if dtype == np.float64 else 1e36)
 
     @property
     def size(self) -> int:
@@ -89,6 +99,14 @@ class Integrand:
     @property
     def functions(self) -> list[Function]:
         return [x for x in (self.features, self.prior) if isinstance(x, Function)]
+
+    @property
+    def is_traced(self) -> bool:
+        return any(x.kind == "traced" for x in self.functions)
+
+    @property
+    def eps(self) -> float:
+        return max([2.0**-52, *(x.eps for x in self.functions)])
 
     @np.errstate(all="ignore")
     def at(self, x: Array, z: Array) -> Array:

@@ -41,11 +41,11 @@ class Integral(Model):
 
 @pytree
 class DensityProblem(Problem):
-    """Weights and `given` are of the user's features. The rest is of the integrand's.
+    """Weights and `bounds` are of the user's features. The rest is of the integrand's.
 
     Attributes:
         rings: The cells that the rule has yet to take in, and `outside` their nodes.
-        constraints: Those of `given`, on the powers of z if the integrand has those.
+        given: Raw moments as they were given, where `constraints` has those of z.
         rounding: `[k, k]`: how the rounding of each raw moment may have moved those.
         observed: The integrand at the samples, and `counts` their weights.
         doubt: Zero; or NaN in a form whose rule is not to be trusted.
@@ -55,7 +55,7 @@ class DensityProblem(Problem):
     rule: Rule
     rings: Cells
     outside: Nodes
-    given: Constraints
+    given: Constraints | None
     constraints: Constraints
     rounding: Array
     observed: Array | None
@@ -81,7 +81,10 @@ class DensityProblem(Problem):
 
     @property
     def bounds(self) -> Constraints:
-        return self.given
+        if not self.has_powers:
+            return self.constraints
+        raw = self.moments_from_conditioned(self.constraints.lower)
+        return self.given or dataclasses.replace(self.constraints, lower=raw)
 
     @property
     def n_observations(self) -> Array | None:
@@ -154,7 +157,7 @@ class DensityProblem(Problem):
         """Of the arithmetic with which the rule is checked."""
         arrays = coefficients, self.rule.own.values, self.rounding
         traced = float(np.finfo(jnp.result_type(float)).eps) if is_traced(arrays) else 0
-        return max(2.0**-52, traced, *(x.eps for x in self.integrand.functions))
+        return max(traced, self.integrand.eps)
 
     def check(self, coefficients: Array) -> Check:
         return Check.of(
@@ -173,22 +176,13 @@ class DensityProblem(Problem):
         rule, rings, outside = self.rule, self.rings, self.outside
         ends = np.maximum(np.abs(rule.cells.low), np.abs(rule.cells.high))
         halved = halved & (rule.cells.high - rule.cells.low > 1e-14 * ends)
-        chosen = halved.any(1)
-        parts = [
-            cut(
-                jax.tree.map(
-                    lambda x, axis=axis: x[chosen & (halved.argmax(1) == axis)], rule.cells
-                ),
-                axis,
-                2,
-            )
-            for axis in range(len(self.axes))
-        ]
+        chosen, along = halved.any(1), halved.argmax(1)
+        parts = [cut(rule.cells.taken(chosen & (along == i)), i, 2) for i in range(len(self.axes))]
         if widens and (rings.ring < LAST_RING).any():
             taken = rings.ring == rings.ring.min()
-            parts.append(jax.tree.map(lambda x: x[taken], rings))
+            parts.append(rings.taken(taken))
             rings, outside = jax.tree.map(lambda x: x[~taken], (rings, outside))
-        new = Cells(*map(np.concatenate, zip(*parts, strict=True)))
+        new = Cells.joined(*parts)
         count = len(new.low) + (~chosen).sum()
         if not len(new.low) or count * rule.finer.values[0].size > _MOST_VALUES:
             return None
@@ -219,7 +213,7 @@ class DensityProblem(Problem):
 
     def concrete(self) -> DensityProblem | None:
         """In float64 on the host, if its values can be seen, as they can under an eager `grad`."""
-        if any(x.kind == "traced" for x in self.integrand.functions):
+        if self.integrand.is_traced:
             return None
         seen = jax.tree.map(known, self)
         return None if is_traced(seen) else seen

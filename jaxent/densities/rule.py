@@ -5,17 +5,21 @@ Each function takes NumPy arrays in an eager solve, and traced ones otherwise.
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from numpy.polynomial import legendre
 
+from jaxent import _lapack
 from jaxent._arrays import HIGHEST, Array, is_traced, namespace
+from jaxent._compiled import compiled
 from jaxent.densities.axes import Axis, Cells
 from jaxent.densities.integrand import Integrand
 
 ORDERS = {1: 16, 2: 10, 3: 8}  # nodes along each side of a cell, by the number of axes
+_SPECK = 1e-16  # a probability too small to hold up a moment
 _NUDGE = 1e-13  # keeps nodes off the round numbers at which functions jump or are undefined
 
 
@@ -63,7 +67,7 @@ def cut(cells: Cells, axis: int, parts: int) -> Cells:
 
 @np.errstate(all="ignore")
 def nodes_of(integrand: Integrand, axes: tuple[Axis, ...], cells: Cells, order: int) -> Nodes:
-    """A node whose features are not finite has no mass."""
+    """A node at which a function is undefined or singular has no mass."""
     places, weights = lobatto(order)
     places = np.array(list(itertools.product(places.clip(_NUDGE, 1 - _NUDGE), repeat=len(axes))))
     weights = functools.reduce(np.kron, [weights] * len(axes))
@@ -74,9 +78,10 @@ def nodes_of(integrand: Integrand, axes: tuple[Axis, ...], cells: Cells, order: 
     volume = xp.log(sides.prod(1))[:, None] + np.log(weights) + slopes.reshape(shape)
     columns = columns.reshape(*shape, integrand.size + 1)
     values, prior = columns[..., :-1], columns[..., -1]
-    largest = min(1e130, float(np.finfo(values.dtype).max) / 1e3)  # whose square a solve can hold
-    usable = (xp.abs(values) < largest).all(-1) & (prior < np.inf) & (volume > -np.inf)
-    usable &= prior > -np.inf
+    usable = xp.isfinite(values).all(-1) & xp.isfinite(prior + volume)
+    # Features that are vast far out keep their direction, which decides whether the tail falls.
+    sizes = xp.where(usable[..., None], abs(values), 0).max(-1, keepdims=True)
+    values = values * (integrand.largest / xp.maximum(sizes, integrand.largest))
     volume = xp.where(usable, volume, 0)
     return Nodes(
         xp.where(usable[..., None], values, 0), xp.where(usable, volume + prior, -np.inf), volume
@@ -93,6 +98,14 @@ def rule_on(integrand: Integrand, axes: tuple[Axis, ...], cells: Cells, parts: i
     finer = [nodes_of(integrand, axes, cut(cells, i, parts), order) for i in range(len(axes))]
     return Rule(
         cells, nodes_of(integrand, axes, cells, order), Nodes(*map(by_cell, *finer, strict=True))
+    )
+
+
+def on_host_or_compiled[**P, T](function: Callable[P, T]) -> Callable[P, T]:
+    """In NumPy if every array is concrete. Otherwise as one program, in which all are traced."""
+    on_host, program = np.errstate(all="ignore")(function), compiled(function)
+    return functools.wraps(function)(
+        lambda *given, **named: (program if is_traced(given) else on_host)(*given, **named)
     )
 
 
@@ -130,13 +143,11 @@ class Check(NamedTuple):
     noise: Array
     blur: Array
 
-    @classmethod
-    @np.errstate(all="ignore")
-    def of(
-        cls, rule: Rule, outside: Nodes, coefficients: Array, eps: float, rounding: Array
-    ) -> Check:
+    @staticmethod
+    @on_host_or_compiled
+    def of(rule: Rule, outside: Nodes, coefficients: Array, eps: float, rounding: Array) -> Check:
         """`rounding` `[k, k]` has a column for each source of error in the targets."""
-        xp, own = namespace(coefficients, *rule.own, rounding), rule.own
+        xp, own = namespace(coefficients), rule.own
         probs, log_z = normalised(own, coefficients)
         finer = xp.exp(xp.minimum(logits_of(rule.finer, coefficients) - log_z, 30))
         sums = contracted("cn,cnk->ck", probs, own.values)
@@ -156,12 +167,17 @@ class Check(NamedTuple):
 
         # A coefficient that should be zero, as a normal's fourth, may have either sign.
         correlation = xp.nan_to_num(covariance / spread / spread[:, None])
-        values, vectors = xp.linalg.eigh(correlation)
+        values, vectors = np.linalg.eigh(correlation) if xp is np else _lapack.eigh(correlation)
         whiten = vectors / xp.sqrt(xp.where(values > 8 * eps, values, np.inf)) / spread[:, None]
         blur = xp.linalg.norm(contracted("jk,jl->kl", whiten, rounding))
-        doubt = (max(1e-9, 100 * eps) + 4 * blur) * xp.linalg.norm(whiten, axis=1)
+        doubt = (xp.maximum(1e-9, 100 * eps) + 4 * blur) * xp.linalg.norm(whiten, axis=1)
         logs = logits_of(outside, coefficients) - log_z
         logs -= contracted("...k,k->...", xp.abs(outside.values), doubt)
         reach = (xp.abs(outside.values - mean) / spread).max(-1)
         beyond = xp.exp(xp.minimum(xp.nan_to_num(logs) + xp.log1p(reach), 30)).sum()
-        return cls(xp.maximum(errors.max(-1), 0), beyond, noise.sum(), blur)
+        # Where no maximiser exists, a speck far enough out can meet the targets within any tolerance.
+        specks = (rule.cells.ring > 0) & (probs.sum(1) < _SPECK)
+        squares = (deviations / spread).reshape(own.values.shape) ** 2
+        carried = xp.where(specks[:, None], squares.sum(1), 0).sum(0).max()
+        beyond += xp.where(carried > 0.01, carried, 0)
+        return Check(xp.maximum(errors.max(-1), 0), beyond, noise.sum(), blur)

@@ -32,8 +32,10 @@ def table_of(problem: DensityProblem, round_up: bool = False) -> TableProblem:
     size = max(_FEWEST_NODES, 1 << (len(log_mass) - 1).bit_length())
     xp, spare = namespace(values, log_mass), round_up * (size - len(log_mass))
     values = values.reshape(-1, problem.size)
-    if is_traced(problem) and jnp.result_type(float) == np.float32:  # which cannot hold them all
-        log_mass = xp.where((xp.abs(values) < 1e36).all(1) & (log_mass > -1e3), log_mass, -np.inf)
+    if (
+        is_traced(problem) and jnp.result_type(float) == np.float32
+    ):  # too far down to be rounded well
+        log_mass = xp.where(log_mass > log_mass.max() - 1e3, log_mass, -np.inf)
     # A node with no mass takes the features of one that has, so as to set no scale or offset.
     values = xp.where(log_mass[:, None] > -np.inf, values, values[log_mass.argmax()])
     values = xp.pad(values, ((0, spare), (0, 0)), "wrap")
@@ -114,7 +116,7 @@ def _towards(problem: DensityProblem, certificate: np.ndarray) -> DensityProblem
 
 def _is_emptied(problem: DensityProblem) -> Array:
     """Whether rounding leaves even the standardised moments unknown."""
-    xp = namespace(problem.rounding)
+    xp = namespace(problem.rounding, problem.constraints.lower)
     sizes = 1 + xp.abs(problem.constraints.lower)
     return ~(xp.abs(problem.rounding).sum(1) <= 10 * MOST_BLUR * sizes).all()
 
@@ -141,7 +143,7 @@ def _finish(problem: DensityProblem, found: Solution, escaped: bool) -> Solution
     # Powers have no face that a density lies on, though far tails can fade like one.
     status = xp.where(solved & problem.has_powers, int(Status.CONVERGED), status)
     status = xp.where((fault > 0) & (status != Status.MAX_STEPS), int(Status.STALLED), status)
-    density = Density.of(problem, found.weights, check.errors.sum() + check.beyond, fault)
+    density = Density.of(problem.rule, found.weights, check.errors.sum() + check.beyond, fault)
     results = dataclasses.replace(
         found,
         weights=problem.from_conditioned(found.weights),
