@@ -109,5 +109,6 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 def pytree[T](cls: type[T]) -> type[T]:
     """Make a class an immutable pytree."""
-    frozen: Any = dataclasses.dataclass(frozen=True, eq=False)(cls)
+    plain = cls.__repr__ is object.__repr__
+    frozen: Any = dataclasses.dataclass(frozen=True, eq=False, repr=plain)(cls)
     return jax.tree_util.register_dataclass(frozen)

@@ -40,7 +40,7 @@ def _in_float64(
             f"has {problem.size}. Bootstrap the sample weights instead."
         )
     weights, eps = duality.flat_weights(weights, problem), float(np.finfo(problem.dtype).eps)
-    dtype, problem = problem.dtype, problem.near(weights)
+    problem = problem.near(weights)
 
     def narrow(weights: Array, problem: Problem, *arguments: Any) -> Any:
         return compute(weights, problem, eps, *arguments, **options)
@@ -48,7 +48,7 @@ def _in_float64(
     def wide(*given: Any) -> Any:
         return cast_floats(narrow(*_widen(given)), np.float32)
 
-    if dtype == np.float64:
+    if problem.dtype == np.float64:
         return narrow(weights, problem, *arguments)
     if is_traced(weights, problem, arguments):
         return widened(wide, narrow)(weights, problem, *arguments)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from jaxent._arrays import Array, Logits, is_traced, pytree, static
+from jaxent._arrays import Array, Logits, cast_floats, is_traced, pytree, static
 from jaxent._compiled import compiled
 from jaxent.constraints import Constraints
 from jaxent.constructors.assembly import Data, assemble
@@ -16,6 +16,7 @@ from jaxent.features.per_feature import FeatureOrder
 from jaxent.features.spins import AllStates, SomeStates
 from jaxent.inputs.sites import Sites
 from jaxent.models.gibbs import CHAINS, Draws, gibbs, most_sweeps
+from jaxent.models.table import Table
 from jaxent.network_problem import NetworkProblem
 from jaxent.problem import Problem
 from jaxent.table_problem import TableProblem
@@ -53,8 +54,8 @@ class SampledProblem(NetworkProblem):
     @property
     def model(self) -> NoReturn:  # type: ignore[override]
         raise ValueError(
-            "A sampled model's log Z is known only by its draws, so it has no exact dual, moments "
-            "or probabilities. Its solution holds estimates, with errors in `solution.details`."
+            "A sampled model's log Z is known only by its draws, so this cannot be done exactly. "
+            "Its solution holds estimates, with their errors in `solution.details`."
         )
 
     @property
@@ -110,7 +111,28 @@ class SampledProblem(NetworkProblem):
             return found, dataclasses.replace(table, constraints=self.constraints.widened())
 
     def near(self, weights: Array) -> Problem:
-        return self.drawn(weights, self.draws, 0)[1]
+        count = min(self.draws, max(2**16, 32 * self.size))
+        draws, table = self.drawn(weights, count, 0)
+        if not draws.mixed:
+            raise ValueError(
+                "The Gibbs chains do not mix at these weights, so they estimate nothing."
+            )
+        model = cast_floats(table.model, self.dtype)
+        return DrawnProblem(model, self.constraints, self.weight_shape, self.dtype)
+
+
+@pytree
+class DrawnProblem(Problem):
+    """A sampled problem's stand-in near some weights. Its outcomes are only draws, so it hides them."""
+
+    model: Table
+    constraints: Constraints
+    weight_shape: tuple[int, ...] = static()
+    dtype: np.dtype = static()
+
+    @property
+    def data_eps(self) -> float:
+        return 2.0**-52
 
 
 def _mixture_prior(scores: np.ndarray, coldness: float, cold: Draws, hot: Draws) -> np.ndarray:

@@ -81,8 +81,12 @@ class FeatureMap:
 
     @property
     def is_dense(self) -> bool:
-        """Whether the map is one array, or one crossed with classes. Those have `covariance`."""
+        """Whether the map is one array, or one crossed with classes."""
         return False
+
+    @property
+    def has_covariance(self) -> bool:
+        return self.is_dense
 
     @property
     def prefers_matrix(self) -> bool:

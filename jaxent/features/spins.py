@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +13,16 @@ from jaxent._blocks import sum_over_blocks
 from jaxent.features.base import Inverse
 from jaxent.features.network import Network, NetworkFeatures
 
-_AT_ONCE = 5  # spins in one matrix product of the transform
+_IN_CACHE = 16  # spins that vary within a block of states
+_AT_ONCE = 4  # spins in one matrix product of the transform
 
 
 @pytree
 class AllStates(NetworkFeatures):
     """All 2ⁿ states, counted in binary with the first spin as the highest digit.
 
-    A product of spins is known by its bit mask. The scores are a Walsh–Hadamard transform of the
-    weights at their masks, and the transposed transform of P holds every moment of every order.
+    A product of spins is known by its bit mask. The Walsh–Hadamard transform of P (in 0/1, its
+    sum over supersets) holds the mean of every product, of any order, at its mask.
     """
 
     network: Network = static()
@@ -38,6 +40,14 @@ class AllStates(NetworkFeatures):
         return True
 
     @property
+    def has_covariance(self) -> bool:
+        return True
+
+    @property
+    def blocks(self) -> int:
+        return 2 ** max(self.network.sites - _IN_CACHE, 0) if self.network.is_ising else 1
+
+    @property
     def masks(self) -> np.ndarray:
         bits = [1 << i for i in reversed(range(self.network.sites))]
         return np.array([*bits, *map(sum, itertools.combinations(bits, 2))], np.int32)
@@ -48,8 +58,11 @@ class AllStates(NetworkFeatures):
         product = np.bitwise_or if self.network.states[0] == 0 else np.bitwise_xor
         return product.outer(self.masks, self.masks)
 
-    def scores(self, weights: Array) -> jax.Array:
-        """As one matrix product: each half of the spins is a field for the other."""
+    def factors(self, weights: Array) -> tuple[jax.Array, jax.Array]:
+        """The scores are `left @ right`, since half of the sites are a field for the others.
+
+        `left` is cut into blocks, on a first axis, whose scores fit in cache.
+        """
         network, (fields, couplings) = self.network, self.network.unpacked(weights)
         sites = network.sites // 2, network.sites - network.sites // 2
         parts = first, last = np.s_[: sites[0] * network.width], np.s_[sites[0] * network.width :]
@@ -58,29 +71,57 @@ class AllStates(NetworkFeatures):
             ((fields[part] + dot(half, couplings[part, part] / 2)) * half).sum(1)
             for half, part in zip(halves, parts, strict=True)
         )
-        across = dot(dot(halves[0], couplings[first, last]), halves[1].T)
-        return (across + rows[:, None] + columns).ravel()
+        left = jnp.column_stack([dot(halves[0], couplings[first, last]), rows, jnp.ones_like(rows)])
+        right = jnp.vstack([halves[1].T, jnp.ones_like(columns), columns])
+        return left.reshape(self.blocks, -1, len(right)), right
+
+    def scores(self, weights: Array) -> jax.Array:
+        left, right = self.factors(weights)
+        return dot(left.reshape(-1, len(right)), right).ravel()
 
     def _inputs(self, sites: int, dtype: np.dtype) -> jax.Array:
         base = len(self.network.states)
         codes = digits_of(jax.lax.iota(np.int32, base**sites), base, sites)
         return self.network.encoded(codes, dtype)
 
-    def all_moments(self, mass: Array) -> jax.Array:
-        """Σ mass·product for every mask."""
+    def _transform(self, mass: Array) -> jax.Array:
+        """From `[states, ...]`, Σ mass·product for each mask: `[..., masks]`, flat."""
         one = np.array([[1, state] for state in self.network.states], mass.dtype)
-        n = self.network.sites
-        for spins in np.array_split(range(n), -(-n // _AT_ONCE)):
+        spins = len(mass).bit_length() - 1
+        for some in np.array_split(range(spins), max(-(-spins // _AT_ONCE), 1)):
             # Each product takes the leading digits, and leaves them last.
-            kernel = functools.reduce(np.kron, [one] * len(spins))
+            kernel = functools.reduce(np.kron, [one] * len(some), one[:1, :1])
             mass = dot(mass.reshape(len(kernel), -1).T, kernel)
         return mass.ravel()
 
+    @property
+    def _low_orders(self) -> np.ndarray:
+        return np.flatnonzero(np.bitwise_count(np.arange(self.rows[0] // self.blocks)) <= 4)
+
+    def block_moments(self, mass: Array) -> jax.Array:
+        """Those up to the fourth order, of the spins that vary within a block."""
+        return self._transform(mass.ravel())[self._low_orders.astype(np.int32)]
+
+    def joined(self, moments: Array, *masks: np.ndarray) -> list[jax.Array]:
+        """Σ mass·product for some masks, from the `block_moments` of every block."""
+        table, found = self._transform(moments), []
+        for high, low in (np.divmod(x, self.rows[0] // self.blocks) for x in masks):
+            places = np.searchsorted(self._low_orders, low) * self.blocks + high
+            found.append(table[places.astype(np.int32)])
+        return found
+
+    def _sums(self, mass: Array, masks: np.ndarray) -> jax.Array:
+        return self.joined(jax.lax.map(self.block_moments, mass.reshape(self.blocks, -1)), masks)[0]
+
     def moments(self, mass: Array) -> jax.Array:
-        return self.all_moments(mass)[self.masks]
+        return self._sums(mass, self.masks)
+
+    def covariance(self, shares: Array, probs: Array, dtype: Any) -> jax.Array:
+        mean = self.moments(probs)
+        return self._sums(probs, self.product_masks) - jnp.outer(mean, mean)
 
     def moments_of_squares(self, mass: Array) -> jax.Array:
-        return self.all_moments(mass)[self.product_masks.diagonal()]
+        return self._sums(mass, self.product_masks.diagonal())
 
 
 @pytree
@@ -97,6 +138,10 @@ class SomeStates(NetworkFeatures):
     @property
     def work(self) -> int:
         return self.spins.size * self.network.sites
+
+    @property
+    def has_covariance(self) -> bool:
+        return True
 
     @property
     def gains_from_float32(self) -> bool:
@@ -116,6 +161,15 @@ class SomeStates(NetworkFeatures):
     def moments_of_squares(self, mass: Array) -> jax.Array:
         is_binary = self.network.states[0] == 0
         return self.moments(mass) if is_binary else jnp.full(self.size, mass.sum())
+
+    def covariance(self, shares: Array, probs: Array, dtype: Any) -> jax.Array:
+        (first, second), mean = np.triu_indices(self.network.sites, 1), self.moments(probs[0])
+
+        def squares(fresh: Array, spins: Array, mass: Array) -> jax.Array:
+            deviations = jnp.hstack([spins, spins[:, first] * spins[:, second]]) - mean
+            return dot(deviations.T * (mass * fresh), deviations)
+
+        return sum_over_blocks(squares, self.spins, probs[0])
 
     def preconditioner(self, shares: Array, penalty: Array) -> Inverse:
         return self.network.preconditioner(self.spins.mean(0), 0.5)

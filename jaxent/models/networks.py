@@ -6,36 +6,53 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jaxent._arrays import Array, diagonal, pytree
+from jaxent._arrays import Array, diagonal, dot, pytree
 from jaxent.features.conditionals import Conditionals
 from jaxent.features.spins import AllStates
 from jaxent.models.base import FULL_EFFORT, Effort, Expansion
-from jaxent.models.table import Table
+from jaxent.models.table import Table, along_outcomes
 
 _MANY_STATES = 2**14  # beyond which it pays not to probe each step for a face
 
 
 @pytree
 class Enumeration(Table):
-    """Every state of an Ising model. Its covariance is a look-up in the moments of all orders."""
+    """Every state of an Ising model. A pass holds one block of them at a time."""
 
     features: AllStates
 
-    def _first_two(self, probs: Array) -> tuple[jax.Array, jax.Array]:
-        moments = self.features.all_moments(probs[0])
-        mean = moments[self.features.masks] / moments[0]
-        return mean, moments[self.features.product_masks] / moments[0] - jnp.outer(mean, mean)
-
-    def covariance(self, probs: Array, dtype: object = None) -> jax.Array:
-        return self._first_two(probs)[1]
-
     def expand(self, weights: Array, matrix: bool, effort: Effort = FULL_EFFORT) -> Expansion:
-        probs, log_z = self.softmax(weights)
-        mean, covariance = self._first_two(probs)
+        features, (left, right) = self.features, self.features.factors(weights)
+
+        def of_block(left: Array) -> tuple[jax.Array, jax.Array]:
+            scores = dot(left, right)
+            peak = jax.lax.stop_gradient(scores.max())
+            return peak, features.block_moments(jnp.exp(scores - peak))
+
+        peaks, moments = jax.lax.map(of_block, left)
+        moments *= jnp.exp(peaks - peaks.max())[:, None]
+        total = moments[:, 0].sum()
+        mean, second = features.joined(moments / total, features.masks, features.product_masks)
+        covariance = second - jnp.outer(mean, mean)
         variance = jnp.maximum(diagonal(covariance), 0)
-        magnitude = jnp.sqrt(variance + mean**2)
-        ridge = 4 * self.eps * magnitude**2
-        return Expansion(weights, log_z, mean, variance, 2 * magnitude, covariance, ridge)
+        squares, log_z = variance + mean**2, peaks.max() + jnp.log(total)
+        magnitude, ridge = 2 * jnp.sqrt(squares), 4 * self.eps * squares
+        return Expansion(weights, log_z, mean, variance, magnitude, covariance, ridge)
+
+    def support(self, direction: Array) -> jax.Array:
+        left, right = self.features.factors(direction)
+        return jax.lax.map(lambda left: dot(left, right).max(), left).max()
+
+    def along(self, at: Expansion, direction: Array, slope: Array) -> tuple[jax.Array, jax.Array]:
+        lefts, rights = zip(*map(self.features.factors, (at.weights, direction)), strict=True)
+
+        def of_block(lefts: tuple) -> tuple[jax.Array, jax.Array]:
+            scores, change = map(dot, lefts, rights, strict=True)
+            logs, change = scores - at.log_z, change - dot(direction, at.mean)
+            return along_outcomes(1.0, jnp.exp(logs), logs, change, slope)
+
+        variances, longest = jax.lax.map(of_block, lefts)
+        return variances.sum(), longest.min()
 
     def prepared(self, matrix: bool, shared: bool) -> Self:
         return dataclasses.replace(self, has_rough_pass=matrix and self.shape[1] > _MANY_STATES)

@@ -120,7 +120,7 @@ class Table(Model):
 
     def covariance(self, probs: Array, dtype: Any = None) -> jax.Array:
         """∇²A. Dense features multiply it out in `dtype`."""
-        if self.features.is_dense:
+        if self.features.has_covariance:
             return self.features.covariance(self.shares, probs, dtype or probs.dtype)
         like = jnp.zeros(self.features.size, probs.dtype)
         return as_matrix(functools.partial(self.product, probs), like, probs.size)
@@ -176,7 +176,11 @@ class Table(Model):
             covariance = self.covariance(cache[0])
             return log_z, mean, diagonal(covariance), covariance, cache
         variance = either(
-            effort.rough, lambda: variances(narrow, cache[1]), lambda: variances(self, cache[0])
+            effort.reuse,
+            lambda: effort.variance,
+            lambda: either(
+                effort.rough, lambda: variances(narrow, cache[1]), lambda: variances(self, cache[0])
+            ),
         )
         return log_z, mean, variance, None, cache
 
@@ -267,10 +271,6 @@ class Table(Model):
         return cast_floats(dataclasses.replace(at, cache=at.cache[1:]), np.float32)
 
     def along(self, at: Expansion, direction: Array, slope: Array) -> tuple[jax.Array, jax.Array]:
-        """A far tail has no curvature until it rises, and then is a wall.
-
-        An outcome may rise until it cancels the slope, or by 8, but not until it swamps the rest.
-        """
         if self.joint is None and len(self.shares) == 1:  # so that `at` holds log Z and E f
             logits = self.scores(at.weights) + (0 if self.log_prior is None else self.log_prior)
             log_probs = logits - at.log_z
@@ -278,17 +278,7 @@ class Table(Model):
         else:
             probs, (_, shifted, total, _) = self.probs(at), self._exponentials(at.weights)
             log_probs, change = shifted - jnp.log(total), self.centred_scores(probs, direction)
-        depth = -log_probs - jnp.log(self.shares[:, None])
-        headroom = jnp.maximum(depth + jnp.minimum(jnp.log(slope / change), 2), 8)
-        squares, rates = (
-            self.shares[:, None] * probs * change**2,
-            jnp.where(change > 0, change / headroom, 0),
-        )
-        # A joint reduction would gather sharded parts, and take its logarithms one at a time.
-        if count_devices(probs) > 1 or probs.size > 2**13:
-            return squares.sum(), 1 / rates.max()
-        variance, rate = totals(squares.ravel(), largest=rates.ravel())
-        return variance, 1 / rate
+        return along_outcomes(self.shares[:, None], probs, log_probs, change, slope)
 
     def probs(self, at: Expansion) -> jax.Array:
         return self.softmax(at.weights)[0] if at.cache is None else at.cache[0]
@@ -384,6 +374,23 @@ class _TableByAutodiff(ByAutodiff):
         return dataclasses.replace(
             at, magnitude=at.magnitude + jnp.sqrt(squares), ridge=at.ridge + 4 * self.eps * squares
         )
+
+
+def along_outcomes(
+    shares: Array, probs: Array, log_probs: Array, change: Array, slope: Array
+) -> tuple[jax.Array, jax.Array]:
+    """`Model.along`, for a `change` in log P. A far tail has no curvature until it rises.
+
+    An outcome may rise until it cancels the slope, or by 8, but not until it swamps the rest.
+    """
+    depth = -log_probs - jnp.log(shares)
+    headroom = jnp.maximum(depth + jnp.minimum(jnp.log(slope / change), 2), 8)
+    squares, rates = shares * probs * change**2, jnp.where(change > 0, change / headroom, 0)
+    # A joint reduction would gather sharded parts, and take its logarithms one at a time.
+    if count_devices(probs) > 1 or probs.size > 2**13:
+        return squares.sum(), 1 / rates.max()
+    variance, rate = totals(squares.ravel(), largest=rates.ravel())
+    return variance, 1 / rate
 
 
 def _mixture(parts: tuple[Array, Array, Array]) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxent import duality
 from jaxent._arrays import Array, is_traced
 from jaxent._compiled import compiled, is_compiling
+from jaxent.constructors.sampled import SampledProblem
 from jaxent.densities.problem import DensityProblem
 from jaxent.fitting.quadrature import table_of
 from jaxent.fitting.solution import Solution
@@ -77,6 +78,8 @@ def verify(
     """
     if is_traced(problem) or is_compiling():
         raise ValueError("verify reads its results in Python. Call it outside jit, vmap and grad.")
+    if isinstance(problem, SampledProblem):
+        raise ValueError("A sampled Ψ is only an estimate. Verify method='exact' on fewer spins.")
     rng = np.random.default_rng(seed)
     if isinstance(problem, DensityProblem):
         return _report(_CLAIMS, *_check_density(problem, dual, init, rng))
