@@ -42,16 +42,20 @@ def ask(pipe, message):
     return pipe.recv()
 
 
+def extract(commit, folder):
+    archive = subprocess.check_output(["git", "archive", commit, "jaxent"], cwd=ROOT)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.against", description=__doc__)
     parser.add_argument("commit")
     parser.add_argument("words", nargs="*", help="only the workloads whose names hold one")
     parser.add_argument("--no-x64", action="store_true")
     arguments = parser.parse_args()
-    archive = subprocess.check_output(["git", "archive", arguments.commit, "jaxent"], cwd=ROOT)
     with tempfile.TemporaryDirectory() as other:
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall(other, filter="data")
+        extract(arguments.commit, other)
         context, pipes = multiprocessing.get_context("spawn"), []
         for folder in (str(ROOT), other):
             ours, theirs = context.Pipe()

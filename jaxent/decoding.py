@@ -118,7 +118,7 @@ def sample(
 
     A chain gives whole paths, `[n, tokens]`, and a density points. An Ising or a Potts model gives
     `[n, sites]`: exact draws if its states can be listed, and otherwise those of annealed Gibbs
-    chains, spaced until they are nearly independent. If `sweeps` (by default up to 4,096) are too
+    chains, spaced until they are nearly independent. If `sweeps` (by default up to 2,048) are too
     few for that, an eager call gives a `MixingWarning`. The other arguments are as in `decode`.
 
     >>> import jax, jaxent

@@ -61,6 +61,10 @@ class EnumeratedProblem(NetworkProblem, TableProblem):
     method, table = "exact", Enumeration
 
     @property
+    def has_vast_probs(self) -> bool:  # type: ignore[override]
+        return self.shape[1] > 2**21
+
+    @property
     def network(self) -> Network:  # type: ignore[override]
         return self.features.network
 

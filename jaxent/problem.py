@@ -52,6 +52,7 @@ class Problem:
     names: tuple[str, ...]
     from_data = False  # whether the targets are observed means, which some distribution has
     is_likelihood = True  # rather than a pseudo-likelihood, whose curvature overstates the evidence
+    has_vast_probs = False  # whether they take longer to form than a step
     prefers_secants = False  # whether a gradient costs so much that products do not pay
     placement: jax.sharding.NamedSharding | None = None  # the rows' place on an explicit mesh
 

@@ -101,9 +101,9 @@ def density_problem(
         spans = [(np.nan, np.nan)] * len(sides)  # so that the functions are given concrete points
     is_open = len(sides) == 1 and (prior is not None or not order)
     pairs = zip(sides, spans, strict=True)
-    axes = tuple(Axis.about(side, *span, is_open, dtype) for side, span in pairs)
+    axes = tuple(Axis.about(side, mean, sd, is_open, dtype) for side, (mean, sd) in pairs)
 
-    observed = None if points is None else _at_samples(integrand, axes, points)
+    observed: Array = None if points is None else _at_samples(integrand, axes, points)
     constraints, rounding = given, np.zeros((statistics.size,) * 2)
     if targets is None:
         means = contracted("n,nk->k", counts / counts.sum(), observed[:, :-1])

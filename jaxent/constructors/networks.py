@@ -173,7 +173,7 @@ def _weights_of(sites: Sites, sample_weight: Any, name: str) -> Array | None:
     """A traced sample that holds a bad value has the weight NaN."""
     count, weight = len(sites.codes), None
     if sample_weight is not None:
-        same_rows({name: sites.index, "sample_weight": row_index(sample_weight, "sample_weight")})
+        same_rows({name: sites.rows, "sample_weight": row_index(sample_weight, "sample_weight")})
         weight = sample_weights(sample_weight, count)
     if not is_traced(sites.valid):
         return weight

@@ -123,7 +123,7 @@ class SampledProblem(NetworkProblem):
 
 @pytree
 class DrawnProblem(Problem):
-    """A sampled problem's stand-in near some weights. Its outcomes are only draws, so it hides them."""
+    """A sampled problem's stand-in near some weights, which shows none of its draws."""
 
     model: Table
     constraints: Constraints
@@ -159,7 +159,7 @@ def sampled(
     key: Any,
     draws: int | None,
 ) -> Problem:
-    network, total, worth = features.network, None, 0
+    network, total, worth = features.network, None, 0.0
     if not hasattr(key, "dtype"):
         raise TypeError("method='sampled' needs a key, from jax.random.key.")
     if is_traced(sites and sites.codes, weight, goals, key):

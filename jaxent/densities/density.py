@@ -159,7 +159,8 @@ def mass_below(low: Array, high: Array, masses: Array, t: Array) -> jax.Array:
     before = jnp.append(0, jnp.cumsum(masses.sum(1)))
 
     def below(point: Array) -> jax.Array:
-        cells, whole = np.s_[:], 0
+        cells: Array = np.s_[:]
+        whole: Array = 0
         if axes == 1:  # the cells are in order, and only one is cut
             cells = jnp.searchsorted(high[:-1, 0], point[0])[None]
             whole = before[cells[0]]
@@ -179,7 +180,8 @@ def drawn(key: Array, cells: Array, axes: int, masses: Array) -> jax.Array:
 
     def one(given: tuple[Array, Array]) -> jax.Array:
         cell, levels = given
-        left, shares = masses[cell], []
+        left = masses[cell]
+        shares: list[Array] = []
         for level in levels:
             left = left.reshape(order, -1)
             margin = left.sum(1)

@@ -153,7 +153,7 @@ class Integrand:
 
 
 def binomial(origin: Any, scale: Any, order: int) -> Array:
-    """Row j holds the coefficients of (origin + scale·z)^j, for j and the powers from 0 to `order`."""
+    """Row j holds the coefficients of (origin + scale·z)^j, for j from 0 to `order`."""
     xp, powers = namespace(origin, scale), range(order + 1)
     origins, scales = (xp.stack([x**j for j in powers]) for x in (origin, scale))
     counts = np.array([[math.comb(j, i) for i in powers] for j in powers], np.int32)

@@ -175,7 +175,7 @@ class Check(NamedTuple):
         logs -= contracted("...k,k->...", xp.abs(outside.values), doubt)
         reach = (xp.abs(outside.values - mean) / spread).max(-1)
         beyond = xp.exp(xp.minimum(xp.nan_to_num(logs) + xp.log1p(reach), 30)).sum()
-        # Where no maximiser exists, a speck far enough out can meet the targets within any tolerance.
+        # Where no maximiser exists, a speck far enough out meets the targets within any tolerance.
         specks = (rule.cells.ring > 0) & (probs.sum(1) < _SPECK)
         squares = (deviations / spread).reshape(own.values.shape) ** 2
         carried = xp.where(specks[:, None], squares.sum(1), 0).sum(0).max()

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxent import _lapack
-from jaxent._arrays import HIGHEST, Array, dot
+from jaxent._arrays import HIGHEST, Array, dot, namespace
 from jaxent.features.base import FeatureMap, Inverse
 from jaxent.inputs.labels import Labels
 
+_RARE = 7e-3  # of a site's curvature, what its rare states get so that they do not overshoot
 _GAUGE = 1e-3  # of a block's curvature, what stands in for none so that rounding does not grow
 
 
@@ -67,8 +68,7 @@ class Network:
 
     def encoded(self, codes: Array, dtype: np.dtype) -> Array:
         """`[N, inputs]`, from the number of each site's state."""
-        book = self.codebook.astype(dtype)
-        book = book if isinstance(codes, np.ndarray) else jnp.asarray(book)
+        book = namespace(codes).asarray(self.codebook, dtype)
         return book[codes].reshape(len(codes), codes.shape[1] * self.width)
 
     def unpacked(self, weights: Array) -> tuple[jax.Array, jax.Array]:
@@ -138,13 +138,16 @@ class Network:
             # A penalty on a field keeps it from taking up the mean of what its couplings add.
             taken = own / (own + held)
             cross += jnp.outer(taken * held, centre**2)
+            firm = own + held + _RARE * level.repeat(width)
             scale = jnp.where(tied > 0, 1 / (cross + cross.T + tied), 0)
 
             def apply(vector: Array) -> jax.Array:
                 fields, couplings = turned(*self.unpacked(vector * free), axes)
                 shift = jnp.outer(taken * fields, centre)
                 couplings = (couplings - shift - shift.T) * scale
-                fields = fields / (own + held) - taken * dot(couplings, centre)
+                fields = fields / (own + held + _RARE * level.repeat(width)) - taken * dot(
+                    couplings, centre
+                )
                 return self.packed(*turned(fields, couplings, axes.mT)) * free
 
             return apply

@@ -1,6 +1,5 @@
 """The spins and their products in pairs, for every state or for some."""
 
-import functools
 import itertools
 from typing import Any
 
@@ -14,7 +13,6 @@ from jaxent.features.base import Inverse
 from jaxent.features.network import Network, NetworkFeatures
 
 _IN_CACHE = 16  # spins that vary within a block of states
-_AT_ONCE = 4  # spins in one matrix product of the transform
 
 
 @pytree
@@ -86,13 +84,21 @@ class AllStates(NetworkFeatures):
 
     def _transform(self, mass: Array) -> jax.Array:
         """From `[states, ...]`, Σ mass·product for each mask: `[..., masks]`, flat."""
-        one = np.array([[1, state] for state in self.network.states], mass.dtype)
-        spins = len(mass).bit_length() - 1
-        for some in np.array_split(range(spins), max(-(-spins // _AT_ONCE), 1)):
-            # Each product takes the leading digits, and leaves them last.
-            kernel = functools.reduce(np.kron, [one] * len(some), one[:1, :1])
-            mass = dot(mass.reshape(len(kernel), -1).T, kernel)
-        return mass.ravel()
+        (low, high), spins = self.network.states, len(mass).bit_length() - 1
+
+        def one(mass: Array) -> jax.Array:
+            """Takes the first digit, and leaves it last."""
+            down, up = mass.reshape(2, -1)
+            return jnp.stack([down + up, low * down + high * up], 1).ravel()
+
+        def two(_: Array, mass: Array) -> jax.Array:
+            a, b, c, d = mass.reshape(4, -1)
+            sums, products = (a + c, b + d), (low * a + high * c, low * b + high * d)
+            parts = [x for p, q in (sums, products) for x in (p + q, low * p + high * q)]
+            return jnp.stack(parts, 1).ravel()
+
+        mass = one(mass) if spins % 2 else mass.ravel()
+        return jax.lax.fori_loop(0, spins // 2, two, mass) if spins > 1 else mass
 
     @property
     def _low_orders(self) -> np.ndarray:

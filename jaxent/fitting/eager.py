@@ -64,7 +64,8 @@ def _in_many_steps(options: Options, task: Task) -> Solution:
 
 def fit_in_bursts(options: Options, task: Task) -> Solution:
     problem, unpad = task.problem.padded()
-    run = _in_many_steps if options.method.takes_many_steps else _in_few_steps
+    in_place = options.method.takes_many_steps or problem.has_vast_probs
+    run = _in_many_steps if in_place else _in_few_steps
     with jax.enable_x64(True):
         solution = run(options, task._replace(problem=problem))
     if unpad is not None:

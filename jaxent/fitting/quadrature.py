@@ -46,10 +46,10 @@ def table_of(problem: DensityProblem, round_up: bool = False) -> TableProblem:
 def by_quadrature(attempt: Attempt, task: Task) -> Solution:
     problem: Any = task.problem
     init = _guess(problem) if task.init is None else problem.to_conditioned(task.init)
-    seen, rest = problem.concrete(), jax.tree.map(known, task._replace(problem=None, init=init))
+    seen, rest = problem.concrete(), jax.tree.map(known, (init, task.tol, task.max_steps))
     if seen is not None and not is_traced(rest) and not is_compiling():
         with jax.enable_x64(True):
-            seen, found, escaped = refined_fit(attempt, rest._replace(problem=seen.narrowest()))
+            seen, found, escaped = refined_fit(attempt, Task(seen.narrowest(), *rest))
         seen = dataclasses.replace(seen, rule=padded(seen.rule))
         if not is_traced(problem):
             return _finish(seen, found, escaped)
@@ -94,7 +94,7 @@ def refined_fit(attempt: Attempt, task: Task) -> tuple[DensityProblem, Solution,
     return solved, found, escaped
 
 
-def _dual(problem: DensityProblem, coefficients: np.ndarray) -> float:
+def _dual(problem: DensityProblem, coefficients: Array) -> float:
     log_z = normalised(problem.rule.own, coefficients)[1]
     return np.nan_to_num(float(problem.constraints.reward(coefficients)) - log_z, nan=-np.inf)
 

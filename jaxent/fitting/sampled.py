@@ -20,7 +20,7 @@ from jaxent.solvers.loop import Status
 from jaxent.table_problem import TableProblem
 
 _MOST_ROUNDS = 60
-_MOST_STUCK = 6  # rounds whose chains do not mix
+_MOST_STUCK = 3  # rounds in a row whose chains do not mix
 _MOST_RETREATS = 4  # in a row; after more, it was the last round's log Z that had missed a mode
 _EARLY = 8  # times fewer draws serve until they too agree with the targets
 _PSEUDO_DRAWS = 2  # of each feature, that hold its weight back where the draws lack it
@@ -89,7 +89,7 @@ class _Round(NamedTuple):
         draws, table = problem.drawn(weights, count, turn)
         network, bounds, records = problem.network, table.bounds, len(draws.codes)
         scores = np.asarray(scores_of(table.features, weights))
-        probs = np.exp(scores + np.ravel(table.log_prior) - float(draws.log_z))
+        probs = np.exp(scores + np.asarray(table.log_prior)[0] - float(draws.log_z))
         # Neighbouring chains may have one ancestor, so errors come from whole groups of them.
         spins, mass = (
             np.reshape(x, (records, _GROUPS, -1)).swapaxes(0, 1).reshape(_GROUPS, -1, width)
@@ -108,16 +108,16 @@ class _Round(NamedTuple):
         return cls(weights, draws, table, scores, probs, mean, gap, errors, effective, dual)
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         return len(self.probs)
 
     def reweighted(self, attempt: Callable[[Task], Solution]) -> Solution:
         """The optimum on these draws. A slight pull to where they came from keeps it finite."""
         bounds, states = self.table.bounds, self.table.features.network.states  # type: ignore[attr-defined]
-        pull = _PSEUDO_DRAWS * np.ptp(states) ** 4 / self.count
+        pull = _PSEUDO_DRAWS * np.ptp(states) ** 4 / self.size
         held = dataclasses.replace(bounds, variance=bounds.variance + pull)
         table = dataclasses.replace(self.table, constraints=held.shifted(pull * self.weights))
-        found = attempt(Task(table, self.weights, 0.01 / self.count**0.5, _STEPS))
+        found = attempt(Task(table, self.weights, 0.01 / self.size**0.5, _STEPS))
         return dataclasses.replace(found, dual=found.dual - pull * self.weights @ self.weights / 2)
 
     def agrees(self, better: Solution) -> bool:
@@ -171,7 +171,7 @@ def _search(
     last, stuck, retreats, fully = None, 0, 0, False
     for turn in range(most + 1):
         now = _Round.at(problem, weights, count, turn + 1)
-        if (stuck := stuck + (not now.draws.mixed)) >= _MOST_STUCK:
+        if (stuck := 0 if now.draws.mixed else stuck + 1) >= _MOST_STUCK:
             return Status.STALLED, now, turn
         if last is not None and retreats < _MOST_RETREATS:
             doubt = _UNLIKELY * np.hypot(last.draws.log_z_error, now.draws.log_z_error)

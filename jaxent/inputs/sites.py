@@ -26,13 +26,15 @@ class Sites(NamedTuple):
     codes: Array
     states: tuple
     labels: Labels | None
-    index: Labels | None
+    rows: Labels | None
     valid: Array
     given: Array
 
 
 def read_coding(coding: Any) -> tuple[int, int]:
-    found = _CODINGS.get(coding) if isinstance(coding, str) else tuple(np.sort(np.ravel(coding)))
+    found: Any = (
+        _CODINGS.get(coding) if isinstance(coding, str) else tuple(np.sort(np.ravel(coding)))
+    )
     if found not in _CODINGS.values():
         raise ValueError(f"coding must be '±1' or (-1, 1), or '0/1' or (0, 1), not {coding!r}.")
     return int(found[0]), 1
@@ -129,6 +131,6 @@ def _coded(values: np.ndarray, alphabet: Any, name: str) -> tuple[np.ndarray, tu
     states = tuple(keys(np.fromiter(alphabet, object)))
     if len(set(states)) < len(states):
         raise ValueError(f"alphabet repeats a state: {alphabet!r}.")
-    codes = np.array([states.index(x) if x in states else -1 for x in seen], np.int32)[codes]
-    require(codes >= 0, values, name, f"is {{}}, which is not among the states {states}.")
-    return codes, states
+    known = np.array([states.index(x) if x in states else -1 for x in seen], np.int32)[codes]
+    require(known >= 0, values, name, f"is {{}}, which is not among the states {states}.")
+    return known, states

@@ -38,7 +38,7 @@ class Draws(NamedTuple):
 
 
 def most_sweeps(network: Network, chains: int) -> int:
-    return int(np.clip(_WORK // (chains * network.inputs * (network.inputs + 400)), 64, 4096))
+    return int(np.clip(_WORK // (chains * network.inputs * (network.inputs + 400)), 64, 2048))
 
 
 class _Chains:
@@ -88,10 +88,13 @@ class _Chains:
         """The inputs, and the logarithms of weights whose mean is Z over the number of states."""
 
         def sweep(t: Array, state: tuple) -> tuple:
-            inputs = self.sweep(jax.random.fold_in(key, t), state[0], t * step)
-            return inputs, state[1] + step * self.scores(inputs)
+            inputs = self.sweep(jax.random.fold_in(key, t), state[0], coldness(t))
+            return inputs, state[1] + (coldness(t + 1) - coldness(t)) * self.scores(inputs)
 
-        step = 1 / sweeps.astype(np.float32)
+        def coldness(t: Array) -> jax.Array:
+            """Slowly at first, which is when strong couplings choose a mode."""
+            return (t.astype(np.float32) / sweeps.astype(np.float32)) ** 2
+
         blank = jnp.zeros(self.shape, np.float32), jnp.zeros(self.shape[2], np.float32)
         return jax.lax.fori_loop(np.int32(0), sweeps, sweep, blank)
 
@@ -165,7 +168,7 @@ def gibbs(
     spacing, inputs, memory = jax.lax.while_loop(
         lambda state: (state[2] > forgotten) & (8 * state[0] < sweeps),
         widen,
-        (np.int32(0), inputs, np.float32(1)),
+        (jnp.int32(0), inputs, np.float32(1)),
     )
     spacing = jnp.where(memory > 0.5, jnp.minimum(spacing, 8), spacing)  # none helps stuck chains
 
