@@ -34,6 +34,7 @@ bench: $(HAS)-bench
 	$(RUN) -m benchmarks
 	$(RUN) -m benchmarks.first_calls
 	$(RUN) -m benchmarks.chains
+	$(RUN) -m benchmarks.networks
 	$(RUN) -m benchmarks.switched_off
 
 docs: $(HAS)-docs

@@ -53,6 +53,8 @@ nav:
       - Stating a problem: problems.md
       - Data and labels: data.md
       - Labelling sequences: sequences.md
+      - Ising and Potts models: networks.md
+      - Densities: densities.md
       - Your own family: families.md
       - Choosing a solver: solvers.md
       - Sweeps and derivatives: sweeps.md

@@ -86,12 +86,13 @@ def weights_of(share):
     return jaxent.sequence_weights(alignment(share))
 
 
+def penalties(weight):
+    return {"l2": 2 * COUPLING_PENALTY / weight.sum(), "field_l2": 2 * FIELD_PENALTY / weight.sum()}
+
+
 def potts(share, weight):
-    codes, total = alignment(share), weight.sum()
-    penalties = {"l2": 2 * COUPLING_PENALTY / total, "field_l2": 2 * FIELD_PENALTY / total}
-    return first_and_warm(
-        lambda jaxent: jaxent.potts_problem(codes, sample_weight=weight, **penalties)
-    )
+    codes, options = alignment(share), penalties(weight) | {"sample_weight": weight}
+    return first_and_warm(lambda jaxent: jaxent.potts_problem(codes, **options))
 
 
 def by_scipy(share, weight, objective):

@@ -2,21 +2,24 @@
 
 import dataclasses
 import importlib
+import os
 import sys
 from unittest import mock
 
 import jax
 import numpy as np
 
-from benchmarks import conll, timing
+from benchmarks import conll, networks, timing
 from benchmarks.report import factor, seconds
 from benchmarks.workloads import WORKLOADS
-from jaxent import Newton, Problem, _blocks
-from jaxent.features import pairs
+from jaxent import Newton, Problem, _blocks, ising_problem, network_problem, potts_problem, solve
+from jaxent.features import conditionals, pairs, spins
 from jaxent.features.base import FeatureMap
+from jaxent.features.conditionals import Conditionals
 from jaxent.features.crossed import Crossed
 from jaxent.fitting import fit
 from jaxent.models import chain, lattice, table
+from jaxent.models import networks as models
 from jaxent.models.table import Table
 from jaxent.solvers import control, linear, loop
 
@@ -24,6 +27,7 @@ SWEEP, _, REWEIGHTING, DENSE, UNSCALED, BINARY, BANKING, *_ = WORKLOADS
 dense = importlib.import_module("jaxent.features.dense")  # a function has the same name
 crf = importlib.import_module("jaxent.sklearn.crf")
 CHUNKS = "`CRF`, 3,000 sentences of CoNLL-2000"
+SPINS, POTTS = "20 spins, exactly", "Potts, half of PF00014"
 _by_pairs, _prepared = Table._by_pairs, Table.prepared
 
 
@@ -37,6 +41,19 @@ def chunking():
         return lambda: crf.CRF().fit(X, y).n_iter_
 
 
+def twenty_spins():
+    if "JAXENT_DATA" in os.environ:
+        problem = ising_problem(networks.spikes(20), l2=1e-4)
+        return lambda: solve(problem).weights
+
+
+def half_a_family():
+    if "JAXENT_DATA" in os.environ:
+        codes, weight = networks.alignment(0.5), networks.weights_of(0.5)
+        penalties = networks.penalties(weight)
+        return lambda: solve(potts_problem(codes, sample_weight=weight, **penalties)).weights
+
+
 def in_logs(*given):
     return lattice._in_logs(*given), False
 
@@ -45,6 +62,7 @@ def all_columns(matrix):
     return matrix, np.ones(matrix.shape[1]), np.arange(matrix.shape[1])
 
 
+MORE = {CHUNKS: chunking, SPINS: twenty_spins, POTTS: half_a_family}
 # The path, its workload, and the attribute whose new value switches it off.
 PATHS = [
     ("The table's own `expand`", REWEIGHTING, Table, "prepared", lambda t, *_: t.by_autodiff()),
@@ -88,6 +106,17 @@ PATHS = [
     ("A draft in float32", CHUNKS, chain, "_DRAFTED", 2**60),
     ("Single entries for rare attributes", CHUNKS, pairs, "_LEAST_SINGLES", 2**60),
     ("Merging equal columns", CHUNKS, crf, "_distinct_columns", all_columns),
+    ("An Ising pass in blocks", SPINS, spins, "_IN_CACHE", 30),
+    ("An Ising model's rough passes", SPINS, models, "_MANY_STATES", 2**60),
+    (
+        "A network's preconditioner",
+        POTTS,
+        Conditionals,
+        "preconditioner",
+        FeatureMap.preconditioner,
+    ),
+    ("Sparse indicators for Potts sites", POTTS, conditionals, "_SPARSE", 2**60),
+    ("Merging equal samples", POTTS, network_problem, "_MERGED", 2**60),
 ]
 
 
@@ -103,7 +132,7 @@ def main():
     print("| Path | Workload | On | Off | Gain |\n" + "|---" * 5 + "|")
     for path, workload, *switch in PATHS:
         wanted = len(sys.argv) == 1 or any(word in path for word in sys.argv[1:])
-        if wanted and (run := (WORKLOADS | {CHUNKS: chunking})[workload]()):
+        if wanted and (run := (WORKLOADS | MORE)[workload]()):
             on = warm(run)
             with mock.patch.object(*switch):
                 off = warm(run)

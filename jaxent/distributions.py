@@ -36,7 +36,7 @@ def density_of(solution: Solution | Any, problem: Problem, caller: str) -> Densi
     return Density.of(near.rule, near.to_conditioned(weights) + doubt, 0, 0)
 
 
-def _points(data: Any, name: str, problem: DensityProblem) -> tuple[Array, tuple[int, ...]]:
+def points_of(data: Any, name: str, problem: DensityProblem) -> tuple[Array, tuple[int, ...]]:
     """`[n, axes]`, and the shape of the results."""
     axes = len(problem.axes)
     points = read_points(
@@ -56,7 +56,7 @@ def _result(values: Array, problem: DensityProblem) -> jax.Array:
 def pdf(solution: Solution | Any, problem: DensityProblem, new: Any) -> jax.Array:
     density, (points, shape) = (
         density_of(solution, problem, "predict"),
-        _points(new, "new", problem),
+        points_of(new, "new", problem),
     )
     return _result(density.at(problem, points).reshape(shape), problem)
 
@@ -73,7 +73,7 @@ def cdf(solution: Solution | Any, problem: Problem, x: Any) -> jax.Array:
     """
     density = density_of(solution, problem, "cdf")
     assert isinstance(problem, DensityProblem)
-    points, shape = _points(x, "x", problem)
+    points, shape = points_of(x, "x", problem)
     given = density.low, density.high, density.masses, coordinates(problem.axes, points)
     if is_traced(given):
         return _result(mass_below(*given).reshape(shape), problem)

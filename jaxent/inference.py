@@ -17,7 +17,7 @@ from jaxent.inputs import frames
 from jaxent.inputs.arrays import numbers
 from jaxent.inputs.checks import check_shape, finite, masses, require
 from jaxent.inputs.matching import require_rows, row_index
-from jaxent.models.base import Model, as_matrix
+from jaxent.models.base import Model
 from jaxent.models.table import Table
 from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
@@ -202,15 +202,7 @@ def _covariance(
     information = _Information.at(weights, problem, eps)
     table, probs, covariance = information.model, information.probs, information.inverse
     if kind == "sandwich":
-        # With a penalty the scores do not average zero, and only their spread is noise.
-        mean = table.features.moments((problem.joint - problem.shares[:, None] * probs).ravel())
-
-        def scores_product(direction: Array) -> jax.Array:
-            scores = problem.of_observations(table.centred_scores(probs, direction))
-            weighted = problem.joint * (scores - dot(mean, direction))
-            return table.features.moments((weighted - probs * row_sums(weighted)).ravel())
-
-        filling = as_matrix(scores_product, weights, problem.joint.size)
+        filling = problem.score_covariance(table, probs)
         covariance = dot(covariance, dot(filling, covariance))
     to_user = jax.vmap(lambda column: problem.from_conditioned(column * information.units), 1, 1)
     covariance = to_user(to_user(covariance).T) / total

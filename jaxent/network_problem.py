@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxent._arrays import Array, pytree
+from jaxent._arrays import Array, dot, pytree
+from jaxent._blocks import sum_over_blocks
 from jaxent.features.conditionals import Conditionals
 from jaxent.features.network import Network
 from jaxent.features.spins import AllStates
 from jaxent.models.networks import Enumeration, PseudoLikelihood
+from jaxent.models.table import Table
 from jaxent.problem import Problem
 from jaxent.table_problem import TableProblem
 
@@ -96,9 +98,23 @@ class PseudoProblem(NetworkProblem, TableProblem):
     def n_observations(self) -> Array:
         return self.context_counts.sum() / self.network.sites
 
-    def of_observations(self, scores: Array) -> jax.Array:
-        seen = jnp.take_along_axis(scores, self.observed[:, None], 1)  # type: ignore[index]
-        return jnp.repeat(seen.reshape(self.probs_shape[:2]).sum(1), self.network.sites)[:, None]
+    def score_covariance(self, table: Table, probs: Array) -> jax.Array:
+        """A sample's score is the sum of those of its sites."""
+        network, (count, sites, _) = self.network, self.probs_shape
+        codes, book = self.observed.reshape(count, sites), network.codebook.astype(probs.dtype)  # type: ignore[union-attr]
+        inputs = network.encoded(jnp.asarray(codes), probs.dtype)
+        misses = inputs - dot(probs, book).reshape(inputs.shape)
+        mean = table.features.moments((self.joint - self.shares[:, None] * probs).ravel())
+
+        def score(inputs: Array, misses: Array) -> jax.Array:
+            products = jnp.outer(inputs, misses)
+            return network.packed(misses, products + products.T) - mean
+
+        def squares(fresh: Array, inputs: Array, misses: Array, shares: Array) -> jax.Array:
+            scores = jax.vmap(score)(inputs, misses)
+            return dot(scores.T * (shares * fresh), scores)
+
+        return sum_over_blocks(squares, inputs, misses, self.shares[::sites])
 
     @property
     def input_means(self) -> Array:

@@ -15,14 +15,16 @@ from matplotlib.colors import ListedColormap
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from jaxent import duality
+from jaxent import distributions, duality, networks
 from jaxent._compiled import compiled
+from jaxent.densities.problem import DensityProblem
 from jaxent.fitting.solution import Solution
+from jaxent.inputs.arrays import numbers
 from jaxent.inputs.matching import indexes, same_rows
 from jaxent.problem import Problem
 from jaxent.solvers.loop import Status
 
-__all__ = ["convergence", "moments", "statuses", "sweep"]
+__all__ = ["convergence", "couplings", "density", "moments", "statuses", "sweep"]
 
 _COLOURS = {
     Status.CONVERGED: "#56b4e9",
@@ -33,6 +35,7 @@ _COLOURS = {
     Status.INVALID: "#cc79a7",
 }
 _MOST_FEATURES = 60
+_TAIL = 1e-3  # of a density, what a plot may leave out on each side
 
 
 def convergence(
@@ -164,8 +167,7 @@ def moments(
         features: The names or flat indices of the features to show. Needed if there are over 60.
         ax: Where to draw them.
     """
-    if np.ndim(solution.status):
-        raise ValueError("moments takes one solution: pick a member with jax.tree.map.")
+    _require_one(solution, "moments")
     names, targets = problem.names, problem.targets
     chosen = _indices(features, names)
     before, variance = map(np.asarray, _before_fit(problem, chosen))
@@ -192,6 +194,67 @@ def moments(
     ax.set_xlabel("moment − target (standard deviations before the fit)")
     ax.legend()
     return ax
+
+
+def couplings(solution: Solution, problem: Problem, *, ax: Axes | None = None) -> Axes:
+    """The matrix of an Ising model's couplings, or of a Potts model's `contact_scores`."""
+    _require_one(solution, "couplings")
+    matrix, label = np.asarray(networks.couplings(solution, problem)[1]), "coupling J"
+    if matrix.ndim > 2:
+        matrix, label = np.asarray(networks.contact_scores(solution, problem)), "contact score"
+    ax, limit = _axes(ax), np.nanmax(np.abs(matrix), initial=0) or 1
+    ax.figure.colorbar(ax.imshow(matrix, "RdBu_r", vmin=-limit, vmax=limit), ax=ax, label=label)
+    labels = problem.network.labels  # type: ignore[attr-defined]
+    if labels is not None and len(labels) <= _MOST_FEATURES:
+        ax.set_xticks(range(len(labels)), labels.names, parse_math=False, rotation=90)
+        ax.set_yticks(range(len(labels)), labels.names, parse_math=False)
+    else:
+        ax.set(xlabel="site", ylabel="site")
+        ax.locator_params(integer=True)
+    return ax
+
+
+def density(
+    solution: Solution, problem: Problem, *, samples: Any = None, ax: Axes | None = None
+) -> Axes:
+    """A fitted density where its mass is: a curve, or filled contours on two axes.
+
+    Args:
+        solution: One solution.
+        problem: The problem that it solves.
+        samples: Are drawn too, as a histogram or as points.
+        ax: Where to draw it.
+    """
+    _require_one(solution, "density")
+    fitted = distributions.density_of(solution, problem, "density")
+    assert isinstance(problem, DensityProblem)
+    if len(problem.axes) > 2:
+        raise ValueError("density draws one or two axes, but this box has three.")
+    mass, sides = np.asarray(fitted.masses).sum(1), []
+    for axis, low, high in zip(problem.axes, fitted.low.T, fitted.high.T, strict=True):
+        start = np.quantile(low, _TAIL, weights=mass, method="inverted_cdf")
+        stop = np.quantile(high, 1 - _TAIL, weights=mass, method="inverted_cdf")
+        ends, count = axis.at(np.array([start, stop]))[0], 1000 // len(problem.axes) ** 2
+        sides.append(np.linspace(*ends, 2 * count + 1)[1::2])  # an end may be singular
+    ax = _axes(ax)
+    if len(sides) == 1:
+        if samples is not None:
+            ax.hist(np.ravel(numbers(samples, "samples")), 50, density=True, color="0.85")
+        ax.plot(sides[0], distributions.pdf(solution, problem, sides[0]))
+        ax.set(xlabel="x", ylabel="density", ylim=(0, None))
+        return ax
+    values = distributions.pdf(solution, problem, np.stack(np.meshgrid(*sides), -1))
+    ax.figure.colorbar(ax.contourf(*sides, values, 12, cmap="Blues"), ax=ax, label="density")
+    if samples is not None:
+        ax.plot(*distributions.points_of(samples, "samples", problem)[0].T, "k.", markersize=2)
+    if problem.columns is not None:
+        ax.set(xlabel=problem.columns.names[0], ylabel=problem.columns.names[1])
+    return ax
+
+
+def _require_one(solution: Solution, caller: str) -> None:
+    if np.ndim(solution.status):
+        raise ValueError(f"{caller} takes one solution: pick a member with jax.tree.map.")
 
 
 def _axes(ax: Axes | None) -> Axes:

@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxent._arrays import Array, dot, pytree, static
+from jaxent._arrays import Array, dot, pytree, row_sums, static
 from jaxent._float64 import joined
 from jaxent.constraints import Constraints
 from jaxent.features.base import FeatureMap, Offsets, default_names, padded_rows
 from jaxent.features.crossed import Crossed
 from jaxent.features.per_feature import FeatureOrder
 from jaxent.inputs.meshes import count_devices
+from jaxent.models.base import as_matrix
 from jaxent.models.table import Table
 from jaxent.problem import Conditioned, Problem, normalised, or_one
 
@@ -132,9 +133,15 @@ class TableProblem(Problem):
     def n_observations(self) -> Array | None:
         return None if self.observed is None else self.context_counts.sum()
 
-    def of_observations(self, scores: Array) -> Array:
-        """From a score for each cell `[N, Y]`, that of the whole observation which it is in."""
-        return scores
+    def score_covariance(self, table: Table, probs: Array) -> jax.Array:
+        """That of the observations' scores. With a penalty they do not average zero."""
+        mean = table.features.moments((self.joint - self.shares[:, None] * probs).ravel())
+
+        def product(direction: Array) -> jax.Array:
+            weighted = self.joint * (table.centred_scores(probs, direction) - dot(mean, direction))
+            return table.features.moments((weighted - probs * row_sums(weighted)).ravel())
+
+        return as_matrix(product, mean, self.joint.size)
 
     @property
     def shares(self) -> jax.Array:

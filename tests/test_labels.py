@@ -28,6 +28,7 @@ from jaxent.features import (
 )
 
 N, K = 6, 3
+PAIR = jaxent.ising_problem([[0, 1], [1, 1]])
 LABELLINGS = {
     "strings": lambda n: pd.Index(list("qwerty")[:n]),
     "integers": lambda n: pd.Index([30, 10, 20, 60, 40, 50][:n]),
@@ -113,11 +114,23 @@ def of_weights(f):
     return [("w", 0, lambda d, x: f(x, moment(d.X, counts=d.p)))]
 
 
-# For each function: the input to permute, its axis, and the call.
+def box(targets=None, **options):
+    return jaxent.density_problem(3, targets, support=(0, 1), **options)
+
+
+def plane(d):
+    return jaxent.density_problem(lambda x: x, samples=d.Q.iloc[:, :2], support=[(0, 1)] * 2)
+
+
+def pair_names(d):
+    return dict(zip(d.columns, PAIR.names, strict=True)).get
+
+
 def family(targets, **options):
     return jaxent.family_problem(lambda w: w @ w, targets, **options)
 
 
+# For each function: the input to permute, its axis, and the call.
 CALLS = {
     "cross_entropy": divergences(jaxent.cross_entropy),
     "kl_divergence": divergences(jaxent.kl_divergence),
@@ -145,6 +158,19 @@ CALLS = {
     "sample": [
         ("w", 0, lambda d, x: jaxent.sample(jax.random.key(0), x, moment(d.X, counts=d.p), 50)),
     ],
+    "ising_problem": [
+        ("p", 0, lambda d, x: seen(jaxent.ising_problem(d.mask, sample_weight=x))),
+    ],
+    "potts_problem": [
+        ("p", 0, lambda d, x: seen(jaxent.potts_problem(d.codes, sample_weight=x))),
+    ],
+    "density_problem": [
+        ("b", 0, lambda d, x: box(x, names=d.columns).targets.lower),
+        ("p", 0, lambda d, x: box(samples=d.q, sample_weight=x).targets.lower),
+    ],
+    "cdf": [("P", 1, lambda d, x: jaxent.cdf([1.0, 2.0], plane(d), x))],
+    "couplings": [("w", 0, lambda d, x: jaxent.couplings(x.rename(pair_names(d)), PAIR))],
+    "contact_scores": [("w", 0, lambda d, x: jaxent.contact_scores(x.rename(pair_names(d)), PAIR))],
     "family_problem": [
         ("b", 0, lambda d, x: family(x, names=d.X.columns).targets.lower),
         ("v", 0, lambda d, x: family(d.b, l2=x).targets.variance),
@@ -261,7 +287,14 @@ def test_permuting_one_input_gives_the_same_answer_or_a_refusal(function, labell
 
 def test_every_function_of_two_inputs_is_permuted():
     """Those left out take one input, or a second that is a number, a shape or a list of names."""
-    spared = {"renyi_entropy", "tsallis_entropy", "verify", "summary", "diagnose"}
+    spared = {
+        "renyi_entropy",
+        "tsallis_entropy",
+        "verify",
+        "summary",
+        "diagnose",
+        "sequence_weights",
+    }
     spared |= {"dense", "sparse", "crossed", "margins", "from_functions"}
     for module in (jaxent, jaxent.features):
         for name in module.__all__:

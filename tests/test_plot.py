@@ -118,3 +118,23 @@ def test_bad_arguments_are_refused_before_a_figure_opens(grid, bounded):
         with pytest.raises(ValueError, match=message):
             call()
     assert not plt.get_fignums()
+
+
+def test_couplings_are_drawn_about_zero():
+    problem = jaxent.ising_problem(targets=[0, 0, 0, 0.5, -0.2, 0], coding="±1", names="abc")
+    ax = plot.couplings(found := jaxent.solve(problem), problem)
+    np.testing.assert_array_equal(ax.images[0].get_array(), jaxent.couplings(found, problem)[1])
+    assert sum(ax.images[0].get_clim()) == 0 and ax.get_yticklabels()[2].get_text() == "c"
+    problem = jaxent.potts_problem(["AAC", "CCA", "ACA", "CAA"], l2=0.1)
+    image = plot.couplings(found := jaxent.solve(problem), problem).images[0]
+    np.testing.assert_array_equal(image.get_array(), jaxent.contact_scores(found, problem))
+
+
+def test_a_density_is_drawn_where_its_mass_is():
+    samples = np.random.default_rng(0).normal(500, 0.1, 300)
+    problem = jaxent.density_problem(2, samples=samples, support=(0, np.inf))
+    x, y = plot.density(jaxent.solve(problem), problem, samples=samples).lines[0].get_data()
+    assert 0.99 < np.trapezoid(y, x) < 1.0001 and np.ptp(x) < 1
+    problem = jaxent.density_problem(lambda x: x, [0.3, 1.2], support=[(0, 1), (0, 2)])
+    ax = plot.density(jaxent.solve(problem), problem)
+    np.testing.assert_allclose([ax.get_xlim(), ax.get_ylim()], [(0, 1), (0, 2)], atol=0.01)

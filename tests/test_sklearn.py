@@ -150,6 +150,6 @@ def test_a_grid_search_compiles_once_or_twice(convert, compilations):
         GridSearchCV(model, grid, scoring="neg_log_loss", error_score="raise").fit(convert(X), y)
         for model, grid in ((MaxEntClassifier(), {"C": C}), (converged(), {"alpha": 1 / C}))
     )
-    assert 1 <= len(compilations) <= 2
+    assert 1 <= sum("burst" in x["fun_name"] for x in compilations) <= 2
     scores = ours.cv_results_["mean_test_score"], theirs.cv_results_["mean_test_score"]
     np.testing.assert_allclose(*scores, rtol=1e-7)

@@ -1,13 +1,13 @@
 """The features of a pseudo-likelihood: each site of each sample is a context."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxent._arrays import Array, pytree, static
+from jaxent._arrays import Array, dot, pytree, static
 from jaxent.features.base import Entrywise, FeatureMap, Inverse
 from jaxent.features.dense import Dense
 from jaxent.features.network import Network, NetworkFeatures
@@ -85,6 +85,27 @@ class Conditionals(NetworkFeatures):
             mass = mass[::2] * self.values[0] + mass[1::2] * self.values[1]
         totals, sums = self._input_sums(mass.reshape(-1, self.network.inputs))
         return self.network.packed(totals, sums + sums.T)
+
+    @property
+    def has_covariance(self) -> bool:
+        return self.network.is_ising
+
+    def covariance(self, shares: Array, probs: Array, dtype: Any) -> jax.Array:
+        """Each spin is a logistic regression on the others, whose weights it shares with them."""
+        sites, spins = self.network.sites, self.inputs.matrix  # type: ignore[attr-defined]
+        variances = (shares * probs.prod(1)).reshape(-1, sites) * int(
+            np.ptp(self.network.states)
+        ) ** 2
+        fields, pairs = self.network.unpacked(jnp.arange(self.size, dtype=np.int32))
+
+        def add(total: Array, i: Array) -> tuple[jax.Array, None]:
+            is_own = fields == i
+            inputs, places = jnp.where(is_own, 1, spins), jnp.where(is_own, i, pairs[i])
+            return total.at[places[:, None], places].add(
+                dot(inputs.T * variances[:, i], inputs)
+            ), None
+
+        return jax.lax.scan(add, jnp.zeros((self.size,) * 2, probs.dtype), fields)[0]
 
     def entrywise(self, function: Entrywise) -> Self:
         """For a function of a product that is the product of its values, as a square is."""

@@ -145,9 +145,7 @@ class Network:
                 fields, couplings = turned(*self.unpacked(vector * free), axes)
                 shift = jnp.outer(taken * fields, centre)
                 couplings = (couplings - shift - shift.T) * scale
-                fields = fields / (own + held + _RARE * level.repeat(width)) - taken * dot(
-                    couplings, centre
-                )
+                fields = fields / firm - taken * dot(couplings, centre)
                 return self.packed(*turned(fields, couplings, axes.mT)) * free
 
             return apply
