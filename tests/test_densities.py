@@ -208,7 +208,7 @@ def test_no_density_is_no_success(features, moments, support, reason, either_x64
 
 def test_a_little_skew_allows_a_kurtosis_of_four():
     found = solve(problem := density_problem(4, [0, 1, 0.05, 4], support=LINE))
-    x = np.linspace(-100, 100, 200_001)
+    x = np.linspace(-20, 180, 200_001)  # the far bump is near 140
     values = np.asarray(predict(found, problem, x))
     assert_allclose([np.trapezoid(values * x**j, x) for j in (2, 3, 4)], [1, 0.05, 4], rtol=1e-7)
 

@@ -117,7 +117,8 @@ class SampledProblem(NetworkProblem):
             raise ValueError(
                 "The Gibbs chains do not mix at these weights, so they estimate nothing."
             )
-        model = cast_floats(table.model, self.dtype)
+        with jax.enable_x64(True):
+            model = cast_floats(table.model, self.dtype)
         return DrawnProblem(model, self.constraints, self.weight_shape, self.dtype)
 
 

@@ -31,6 +31,7 @@ def empty_cells(problem: NetworkProblem) -> list[Cell]:
     sites, width, (first, second) = network.sites, network.width, np.triu_indices(network.sites, 1)
     singles, pairs = np.split(means, [network.inputs])
     singles, pairs = singles.reshape(sites, width), pairs.reshape(-1, width, width)
+    pairs = pairs if problem.is_likelihood else pairs / 2  # each is a feature of both its sites
     if network.is_ising:
         # The indicator of a state is linear in the spin: (s − other) / (state − other).
         other = np.array(network.states[::-1])

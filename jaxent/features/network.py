@@ -48,6 +48,11 @@ class Network:
         return self.inputs + math.comb(self.sites, 2) * self.width**2
 
     @property
+    def work(self) -> int:
+        """Whatever is compiled for a network visits many states, however few its weights."""
+        return self.size * 2**10
+
+    @property
     def codebook(self) -> np.ndarray:
         """`[states, width]`: the inputs of a site in each state."""
         return np.array(self.states)[:, None] if self.is_ising else np.eye(self.width, dtype=int)
