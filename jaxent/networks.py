@@ -107,7 +107,8 @@ def _contact_scores(
         blocks = blocks[..., None, None] * np.outer(network.states, network.states).astype(np.int8)
     for axis in (2, 3) * zero_sum:
         blocks -= blocks.mean(axis, keepdims=True)
-    norms = jnp.sqrt(jnp.where(kept & kept[:, None], blocks**2, 0).sum((2, 3)))
+    squares = jnp.where(kept & kept[:, None], blocks**2, 0).sum((2, 3))
+    norms = jnp.sqrt(jnp.where(squares == 0, 1, squares)) * (squares != 0)
     norms = jnp.triu(norms, 1) + jnp.triu(norms, 1).T  # symmetric to the last digit
     if apc and sites > 1:
         means = norms.sum(1) / (sites - 1)

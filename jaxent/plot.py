@@ -235,7 +235,7 @@ def density(
         start = np.quantile(low, _TAIL, weights=mass, method="inverted_cdf")
         stop = np.quantile(high, 1 - _TAIL, weights=mass, method="inverted_cdf")
         ends, count = axis.at(np.array([start, stop]))[0], 1000 // len(problem.axes) ** 2
-        sides.append(np.linspace(*ends, 2 * count + 1)[1::2])  # an end may be singular
+        sides.append(np.linspace(ends[0], ends[1], 2 * count + 1)[1::2])  # an end may be singular
     ax = _axes(ax)
     if len(sides) == 1:
         if samples is not None:

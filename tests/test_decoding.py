@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -71,3 +72,14 @@ def test_a_long_table_gives_rows():
 def test_refusals(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_traced_problem_does_not_take_another_index_by_position():
+    X = pd.DataFrame(np.eye(3), index=[7, 8, 9])
+    problem = jaxent.chain_problem(X, [0, 1, 0], lengths=[3], pairs="all")
+
+    def decoded(index):
+        fixed = pd.Series([1, 0, 1], index)
+        return jax.jit(lambda p: jaxent.decode(np.zeros(p.size), p, fixed=fixed))(problem).tolist()
+
+    assert decoded([7, 8, 9]) == [1, 0, 1] and decoded([9, 7, 8]) == [-1, -1, -1]

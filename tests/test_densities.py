@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from pathlib import Path
 
 import jax
@@ -312,3 +313,57 @@ def test_a_normal_density_in_a_box(axes):
 def test_bad_input_is_refused(features, options, message):
     with pytest.raises(ValueError, match=message):
         density_problem(features, **options)
+
+
+@pytest.mark.parametrize(
+    ("order", "moments"), [(2, [0, 400]), (1, [37]), (1, [40]), (4, [0, 1, 0, 4])]
+)
+def test_a_prior_that_underflows_is_no_end_of_the_support(order, moments):
+    normal = jax.scipy.stats.norm
+    with pytest.raises(jaxent.SolveError, match="underflowed"):
+        solve(density_problem(order, moments, support=LINE, prior=normal.pdf))
+    problem = density_problem(order, moments, support=LINE, prior=jaxent.Logits(normal.logpdf))
+    if order == 4:
+        assert not solve(problem, throw=False).ok
+    else:
+        expected = stats.norm(0, 20 if order == 2 else 1).entropy()
+        assert_allclose(solve(problem).details.entropy, expected)
+
+
+@pytest.mark.slow
+def test_a_spike_in_a_traced_prior_is_not_missed():
+    def fit(centre):
+        def prior(x):
+            return 1 + 1e3 * jnp.exp(-0.5 * ((x - centre) / 1e-4) ** 2)
+
+        return solve(density_problem(1, [0.5], support=UNIT, prior=prior))
+
+    centres = np.array([0.613, 0.8311])
+    found = jax.jit(jax.vmap(fit))(centres)
+    expected = np.where(found.ok, [fit(centre).divergence for centre in centres], np.nan)
+    assert_allclose(found.divergence, expected, atol=1e-6)
+
+
+def test_float32_cannot_hide_behind_a_function():
+    with jax.enable_x64(False):
+        problem = density_problem(quadratic, samples=SAMPLES + 1e4, support=LINE)
+        assert np.isnan(jaxent.log_likelihood(solve(problem).weights, problem))
+        with pytest.raises(jaxent.SolveError, match="emptied"):
+            solve(density_problem(quadratic, np.float32([300, 90000.09]), support=LINE))
+
+
+def test_features_written_with_math():
+    truth, _, moments, support = beta(2, 3)
+    problem = density_problem(lambda x: [math.log(x), math.log(1 - x)], moments, support=support)
+    assert_allclose(predict(solve(problem), problem, 0.3), truth.pdf(0.3), rtol=1e-7)
+
+
+@pytest.mark.slow
+def test_a_box_with_unscaled_axes():
+    def features(x):
+        return jnp.r_[x, x * x, x[0] * x[1]]
+
+    mean, sd = np.array([40, 5e4]), np.array([10, 2e4])
+    moments = np.r_[mean, mean**2 + sd**2, mean.prod() + 0.6 * sd.prod()]
+    found = solve(density_problem(features, moments, support=[LINE] * 2))
+    assert_allclose(found.details.entropy, np.log(2 * np.pi * np.e * sd.prod() * 0.8))

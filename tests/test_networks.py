@@ -126,6 +126,12 @@ def test_an_empty_pair_cell_is_a_named_boundary(coding, method):
         assert_array_equal(diagnosis.vanishing, np.asarray(found.probs) < 1e-9)
 
 
+@codings
+def test_a_face_with_no_empty_cell_is_a_boundary(coding):
+    with pytest.warns(jaxent.BoundaryWarning, match="outcomes 0, 7 vanish"):
+        solve(ising_problem(states_of(3, coding)[1:-1]))
+
+
 def test_covariances_for_targets_are_called_infeasible():
     with pytest.raises(jaxent.SolveError, match=r"s0 = -1 with s1 = -1 the probability -0\.15"):
         solve(ising_problem(targets=[0.8, 0.8, 0.0], coding="±1"))
@@ -234,6 +240,7 @@ def test_an_alignment_in_any_form():
     codes = np.searchsorted(list("-ACG"), table)
     expected = jaxent.empirical_moments(potts_problem(codes))
     forms = texts, np.array(texts, "S"), pd.Series(texts), dict(enumerate(texts)), table
+    forms += (pd.DataFrame({"sequence": texts}),)
     for form in (*forms, pd.DataFrame(table), pd.DataFrame(table, dtype="category"), 1.0 * codes):
         assert_array_equal(jaxent.empirical_moments(potts_problem(form)), expected)
     assert potts_problem(texts, alphabet="ACGT-").names[3:5] == ("s0=T", "s0=-")
@@ -247,6 +254,10 @@ def test_an_alignment_in_any_form():
         (["ACG", "aCG"], {}, "both 'a' and 'A'"),
         (["ACG", "AXG"], {"alphabet": "ACG"}, r"sequences\[1, 1\] is X"),
         (["ACG", "ACG"], {"n_states": 4}, "alphabet="),
+        ({"a": [0, 1, 2], "b": [1, 1, 0]}, {}, "Make it a frame"),
+        ([["a", "b"], ["a", np.nan]], {}, "is missing"),
+        (pd.DataFrame({"a": [1, 2], "b": ["x", "y"]}), {}, "mixes strings"),
+        (["AC", "CA"], {"field_l2": pd.DataFrame(np.ones((2, 2)))}, "by position"),
         ([[0, -1], [1, 2]], {}, r"sequences\[0, 1\] is -1"),
         ([[0, 3], [1, 2]], {"n_states": 3}, "from 0 to 2"),
         ([[0, 10**6], [1, 2]], {}, "size limit"),

@@ -35,7 +35,7 @@ def test_draws_of_spins_follow_the_model(coding, either_sampler, either_x64):
     draws = jaxent.sample(jax.random.key(0), w, problem, 30_000)
     assert_drawn_from(products(np.asarray(draws)), table, softmax(table @ w))
     assert_array_equal(
-        jax.jit(jaxent.sample, static_argnums=3)(jax.random.key(0), w, problem, 30_000), draws
+        jax.jit(lambda w: jaxent.sample(jax.random.key(0), w, problem, 30_000))(w), draws
     )
 
 
@@ -128,3 +128,8 @@ def test_a_sampled_fit_needs_a_key_and_no_trace():
     for call in (lambda: jax.jit(solve)(sampled(spins)), jax.jit(lambda: solve(sampled(spins)))):
         with pytest.raises(ValueError, match="cannot be traced"):
             call()
+
+
+def test_counts_ask_for_as_many_draws_as_their_samples():
+    states, counts = states_of(3, (-1, 1)), [10**5, 100, 100, 5, 100, 5, 5, 1]
+    assert sampled(states, sample_weight=counts).draws == sampled(states.repeat(counts, 0)).draws

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxent._arrays import Array, float_dtype, is_traced, namespace
+from jaxent._arrays import Array, Logits, float_dtype, is_traced, namespace
 from jaxent._float64 import joined, widened
 from jaxent.constraints import Constraints
 from jaxent.constructors.family import Statistics, labels_of
@@ -23,7 +23,7 @@ from jaxent.features.base import as_names
 from jaxent.features.per_feature import FeatureOrder
 from jaxent.inputs.arrays import numbers
 from jaxent.inputs.checks import finite, require, sample_weights
-from jaxent.inputs.labels import columns_of
+from jaxent.inputs.labels import columns_of, unwrapped
 from jaxent.inputs.matching import indexes, same_rows
 from jaxent.placement import on_automatic_axes
 from jaxent.problem import Problem
@@ -40,7 +40,7 @@ def density_problem(
     *,
     support: Any,
     samples: Any = None,
-    prior: Callable[[Any], Any] | None = None,
+    prior: Any = None,
     sample_weight: Any = None,
     l2: Any = None,
     l1: Any = None,
@@ -58,7 +58,8 @@ def density_problem(
         targets: The wanted means `[k]`, or constraints on them. By default those of the samples.
         support: `(low, high)`, where either may be infinite; or such a pair for each axis of a box.
         samples: `[N]`, or `[N, axes]`.
-        prior: A function from a point to a density, which need not be normalised.
+        prior: A function from a point to a density, which need not be normalised; or `Logits` of
+            a function to its logarithm, which cannot underflow.
         sample_weight: How many times each sample counts.
         l2: Subtracts ½·l2·w² from the dual. A scalar, or one for each weight.
         l1: Subtracts l1·|w| likewise.
@@ -74,6 +75,7 @@ def density_problem(
     sides = _read_support(support)
     if targets is None and samples is None:
         raise ValueError("density_problem needs targets or samples.")
+    is_log, prior = isinstance(prior, Logits), unwrapped(prior)
     if prior is not None and not callable(prior):
         raise TypeError("prior must be a function from a point to its density, such as a pdf.")
     if not 1 <= operator.index(resolution) <= (most := _MOST_RESOLUTION[len(sides)]):
@@ -94,7 +96,7 @@ def density_problem(
     if order and (given.upper is not None or is_traced(given.variance) or given.variance.any()):
         # Bounds and penalties are on single raw moments, which no other basis keeps apart.
         function = Function.of(lambda x: jnp.stack([x ** (j + 1) for j in range(order)]), middle)
-    integrand = Integrand.of(function or order, prior and Function.of(prior, middle), dtype)
+    integrand = Integrand.of(function or order, prior and Function.of(prior, middle), is_log, dtype)
 
     spans = _spans(sides, points, counts, given if order and targets is not None else None)
     if is_traced(spans) and (function or integrand.prior and integrand.prior.kind == "python"):
@@ -108,8 +110,10 @@ def density_problem(
     if targets is None:
         means = contracted("n,nk->k", counts / counts.sum(), observed[:, :-1])
         constraints = given.shifted(means)
-    elif not function:
-        constraints, rounding = _standardised(given, axes[0], arrays)
+    else:
+        eps = max(np.finfo(x.dtype).eps for x in (given.lower, *arrays) if x.dtype.kind == "f") / 2
+        constraints, terms = (given, _hard(given)) if function else _standardised(given, axes[0])
+        rounding = terms * float(eps)
     sizes = abs(constraints.bound(0) if constraints.upper is not None else constraints.lower)
     if function and not is_traced(sizes) and (sizes > 1e-10 * integrand.largest).any():
         raise ValueError(f"The moments are too large for {dtype}. Rescale the features.")
@@ -212,8 +216,15 @@ def _spans(sides: list, points: Array, counts: Array, moments: Constraints | Non
     return list(zip(centre, spread, strict=True))
 
 
-def _standardised(given: Constraints, axis: Axis, arrays: list) -> tuple[Constraints, Array]:
-    """The moments of z, and what the rounding of each raw moment may add to them."""
+def _hard(given: Constraints) -> Array:
+    """`[k, k]`, with the exact targets on its diagonal."""
+    lower, upper, variance = map(known, (*given.ends, given.variance))
+    xp = namespace(lower, upper, variance)
+    return xp.diag(xp.where((lower == upper) & (variance == 0), lower, 0))
+
+
+def _standardised(given: Constraints, axis: Axis) -> tuple[Constraints, Array]:
+    """The moments of z, and what each raw moment adds to them."""
 
     def terms(raw: Array, *frame: Array) -> Array:
         origin, scale = frame[0] + frame[1] * frame[2], frame[1]
@@ -228,5 +239,4 @@ def _standardised(given: Constraints, axis: Axis, arrays: list) -> tuple[Constra
 
     parts = given.lower, axis.centre, axis.scale, axis.shift
     moments = (widened(wide, narrow) if given.lower.dtype == np.float32 else narrow)(*parts)
-    eps = max(np.finfo(x.dtype).eps for x in (given.lower, *arrays) if x.dtype.kind == "f")
-    return dataclasses.replace(given, lower=moments), terms(*map(known, parts))[:, 1:] * eps / 2
+    return dataclasses.replace(given, lower=moments), terms(*map(known, parts))[:, 1:]

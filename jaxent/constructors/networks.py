@@ -20,7 +20,7 @@ from jaxent.constructors.targets import (
 from jaxent.features.base import FeatureMap, as_names
 from jaxent.features.conditionals import Conditionals
 from jaxent.features.network import Network
-from jaxent.features.per_feature import FeatureOrder
+from jaxent.features.per_feature import FeatureOrder, is_labelled
 from jaxent.features.spins import AllStates
 from jaxent.inputs.checks import masses, require, sample_weights
 from jaxent.inputs.limits import check_size
@@ -89,6 +89,8 @@ def ising_problem(
         )
         dtype = float_dtype(*(x for x in jax.tree.leaves(targets) if hasattr(x, "dtype")))
         sites, weight = None, None
+    if names is not None and labels is not None and not labels.is_default:
+        raise ValueError("The columns of spins already name them. Rename those, and drop names=.")
     network = Network(count, states, True, as_names(names, count) or labels)
     if count > {"exact": MAX_EXACT, "sampled": MAX_SAMPLED}.get(method, count):
         raise ValueError(
@@ -144,6 +146,8 @@ def potts_problem(
     features = AllStates(network)
     goals = arranged_goals(FeatureOrder(features), None, l1, l2)
     if field_l2 is not None:
+        if is_labelled(field_l2):
+            raise ValueError("field_l2 goes by position. Pass an array, or label l2 by weight.")
         own = masses(field_l2, "field_l2")
         if own.shape not in ((), (network.sites, network.width)):
             raise ValueError(f"field_l2 must be a scalar or [L, q], but has shape {own.shape}.")

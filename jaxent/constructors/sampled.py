@@ -173,7 +173,7 @@ def sampled(
         if goals.targets is None:
             goals = goals._replace(targets=np.r_[weight @ spins, pairs] / total)
     if draws is None:
-        wanted = max(2**16, 4 * worth, 32 * network.size)
+        wanted = max(2**16, 4 * worth, 4 * (total or 0), 32 * network.size)
         draws = 1 << (int(min(wanted, 2**25 / network.sites)) - 1).bit_length()
     elif not 16 * max(network.size, 1024) <= draws <= 2**27 // network.sites:
         raise ValueError(

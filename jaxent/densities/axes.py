@@ -11,7 +11,11 @@ from jaxent._arrays import Array, is_traced, namespace, pytree, static
 
 # Beyond the first rule lie rings of cells, which join it only if the density reaches them. These
 # are their edges: multiples of the window, and powers of 1/e in the distance from an open end.
-_RINGS = {1: [1, 2, 4, 16, 64, 256, 4096, 1e6, 1e9, 1e13, 1e18, 1e25], 2: [1, 2, 8, 64, 1e3, 1e6]}
+_RINGS = {
+    1: [1, 2, 4, 16, 64, 256, 4096, 1e6, 1e9, 1e13, 1e18, 1e25],
+    2: [1, 2, 4, 16, 64, 256, 1024, 4096, 16384, 65536, 1e6],
+    3: [1, 2, 8, 64, 1e3, 1e6],
+}
 _DEPTHS, _DEEP_RINGS = [1, 2, 4, 7, 11, 16, 24, 32, 48], [64, 96, 160, 280, 440, 620, 660]
 LAST_RING = 99  # never joins, so that it can always show a density that goes on for ever
 
@@ -121,7 +125,7 @@ class Axis:
     def cells(self, inner: np.ndarray, even: int, axes: int) -> Cells:
         """With edges at ±`inner` in z, at the rings beyond, and at `even` steps of an interval."""
         xp, (low, high) = namespace(self.scale), self.ends
-        rings = inner[-1] * np.array(_RINGS[min(axes, 2)])
+        rings = inner[-1] * np.array(_RINGS[axes])
         zs = xp.asarray(np.r_[-rings, -inner, 0, inner, rings])
         if np.isfinite(self.support).all():
             zs = xp.append(zs, xp.clip(xp.linspace(low, high, even + 1), -rings[0], rings[0]))

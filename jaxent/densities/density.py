@@ -30,7 +30,7 @@ _BISECTIONS = 40
 
 
 class Fault(enum.IntEnum):
-    NONE, UNRESOLVED, ESCAPES, EMPTIED, CONCENTRATED = range(5)
+    NONE, UNRESOLVED, ESCAPES, EMPTIED, CONCENTRATED, UNDERFLOW, UNREACHED = range(7)
 
 
 _TRACED = (
@@ -47,8 +47,8 @@ _REASONS = {
         "integrate. Check that the targets are not at an extreme." + _TRACED
     ),
     Fault.ESCAPES: (
-        "the entropy has no maximiser on this unbounded support, or none within reach: however "
-        "far out the integral goes, a little mass moves further. So it is for a kurtosis above 3 "
+        "the entropy has no maximiser on this support, or none within reach: however far "
+        "out the integral goes, a little mass moves further. So it is for a kurtosis above 3 "
         "with no skew, or an odd highest power. Give the support finite ends, or use features or a "
         "prior that allow heavier tails." + _TRACED
     ),
@@ -57,6 +57,15 @@ _REASONS = {
         "for its distance from zero, that their last digits decide its shape, or whether it is a "
         "point mass. Give samples, or moments about a nearer origin; use float64 data, with "
         "jax_enable_x64 under a trace; or take fewer moments."
+    ),
+    Fault.UNREACHED: (
+        "no distribution on the quadrature's nodes has these moments. Either they are infeasible "
+        "(targets are raw means, and not variances), or the rule did not find the density: give "
+        "samples, or bring each axis to a mean near zero and a spread near one." + _TRACED
+    ),
+    Fault.UNDERFLOW: (
+        "the targets ask for mass where the prior has underflowed to zero. Give its logarithm, as "
+        "prior=Logits(function)."
     ),
     Fault.CONCENTRATED: (
         "no density has these moments. They lie on the edge of those that are possible, which "

@@ -66,8 +66,8 @@ class Function:
     def _in_python(self, point: np.ndarray) -> np.ndarray:
         try:
             return np.ravel(self.function(_one(point)))
-        except OverflowError:  # far out, where the tails are probed
-            return np.full(self.size, np.inf)
+        except ArithmeticError, ValueError:  # as `math` raises, far out or at an end
+            return np.full(self.size, np.nan)
 
 
 def _one(point: Array) -> Array:
@@ -80,17 +80,21 @@ class Integrand:
 
     Attributes:
         largest: The most that a feature may be, for a solve to hold its square.
+        is_log: Whether `prior` gives the log of a density.
     """
 
     features: Function | int
     prior: Function | None
     largest: float
+    is_log: bool
 
     @classmethod
-    def of(cls, features: Function | int, prior: Function | None, dtype: np.dtype) -> Integrand:
+    def of(
+        cls, features: Function | int, prior: Function | None, is_log: bool, dtype: np.dtype
+    ) -> Integrand:
         if prior and prior.size != 1:
             raise ValueError(f"prior must give one number for a point, but gives {prior.size}.")
-        return cls(features, prior, 1e130 if dtype == np.float64 else 1e36)
+        return cls(features, prior, 1e130 if dtype == np.float64 else 1e36, is_log)
 
     @property
     def size(self) -> int:
@@ -105,6 +109,13 @@ class Integrand:
         return any(x.kind == "traced" for x in self.functions)
 
     @property
+    def faintest(self) -> float:
+        """The log prior below which it is about to underflow, and would seem to end the support."""
+        if self.prior is None or self.is_log:
+            return -np.inf
+        return -640.0 if self.prior.eps < 1e-10 else -70.0
+
+    @property
     def eps(self) -> float:
         return max([2.0**-52, *(x.eps for x in self.functions)])
 
@@ -116,6 +127,8 @@ class Integrand:
         else:
             values = self.features(x)
         prior = np.ones((len(x), 1)) if self.prior is None else self.prior(x)
+        if self.is_log:
+            return namespace(values, prior).hstack([values, prior])
         if not is_traced(prior) and (prior < 0).any():
             where = _one(np.asarray(x)[prior.argmin()])
             require(

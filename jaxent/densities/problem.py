@@ -24,6 +24,7 @@ from jaxent.problem import Conditioned, Problem
 AIM, PASS = {1: 1e-11, 2: 1e-9, 3: 1e-7}, {1: 1e-8, 2: 1e-7, 3: 1e-6}
 MOST_ROUNDS = 150
 MOST_BLUR = 1e-3  # in the log density, from the rounding of raw moments or of raw weights
+MOST_FAINT = 1e-14  # probability where the prior is about to underflow
 _MOST_VALUES = 2**24  # of the features at all of a rule's nodes, the finer ones too
 
 
@@ -160,16 +161,17 @@ class DensityProblem(Problem):
         return max(traced, self.integrand.eps)
 
     def check(self, coefficients: Array) -> Check:
-        return Check.of(
-            self.rule, self.outside, coefficients, self.eps(coefficients), self.rounding
-        )
+        eps, faintest = self.eps(coefficients), self.integrand.faintest
+        if eps > 1e-10:  # the prior is in float32, whatever it could be
+            faintest = faintest if faintest == -np.inf else -70.0
+        return Check.of(self.rule, self.outside, coefficients, eps, self.rounding, faintest)
 
     def tolerance(self, coefficients: Array, table: dict[int, float]) -> float:
         return max(table[len(self.axes)], 256 * self.eps(coefficients))
 
     def passes(self, check: Check, coefficients: Array) -> Array:
         within = check.errors.sum() + check.beyond <= self.tolerance(coefficients, PASS)
-        return within & (check.noise <= 1e-4)
+        return within & (check.noise <= 1e-4) & (check.faint <= MOST_FAINT)
 
     def improved(self, halved: np.ndarray, widens: bool) -> DensityProblem | None:
         """With the next ring, and cells halved along the axes marked. None if it cannot be."""
@@ -234,7 +236,8 @@ class DensityProblem(Problem):
             problem = self
         xp = namespace(weights, check.noise)
         sizes = contracted("j,jk->k", xp.abs(weights), xp.abs(problem._change(True)[:, 1:]))
-        held = not self.has_powers or np.finfo(self.dtype).eps * sizes[:2].sum() <= MOST_BLUR
+        sway = sizes[:2].sum() if self.has_powers else check.noise / problem.eps(coefficients)
+        held = np.finfo(self.dtype).eps * sway <= MOST_BLUR
         doubt = xp.where(problem.passes(check, coefficients) & held, 0, np.nan)
         return dataclasses.replace(self, rule=padded(problem.rule), doubt=doubt.astype(self.dtype))
 

@@ -136,16 +136,25 @@ class Check(NamedTuple):
         beyond: What the cells outside the rule would add, even if the coefficients erred their way.
         noise: The rounding error of the log density.
         blur: How far the rounding of the targets may have moved that.
+        faint: The probability where the prior has all but underflowed.
     """
 
     errors: Array
     beyond: Array
     noise: Array
     blur: Array
+    faint: Array
 
     @staticmethod
     @on_host_or_compiled
-    def of(rule: Rule, outside: Nodes, coefficients: Array, eps: float, rounding: Array) -> Check:
+    def of(
+        rule: Rule,
+        outside: Nodes,
+        coefficients: Array,
+        eps: float,
+        rounding: Array,
+        faintest: float,
+    ) -> Check:
         """`rounding` `[k, k]` has a column for each source of error in the targets."""
         xp, own = namespace(coefficients), rule.own
         probs, log_z = normalised(own, coefficients)
@@ -180,4 +189,5 @@ class Check(NamedTuple):
         squares = (deviations / spread).reshape(own.values.shape) ** 2
         carried = xp.where(specks[:, None], squares.sum(1), 0).sum(0).max()
         beyond += xp.where(carried > 0.01, carried, 0)
-        return Check(xp.maximum(errors.max(-1), 0), beyond, noise.sum(), blur)
+        faint = xp.where(own.log_mass - own.log_volume < faintest, probs, 0).sum()
+        return Check(xp.maximum(errors.max(-1), 0), beyond, noise.sum(), blur, faint)

@@ -14,6 +14,7 @@ _ANYWHERE = np.sinh(np.arange(1, 34) / 6)
 _IN_BOXES = {2: np.array([1.0, 2, 4, 6, 8]), 3: np.array([2.0, 4, 8])}
 _SPARE_RINGS = 4  # for a function, since a traced solve cannot look for its density's scale
 _PARTS = 64  # of each cell in a survey, which leaves no gap of a 10,000th of an interval
+_UNSURVEYED = 24  # the resolution that leaves none, for functions that cannot be surveyed
 _MOST_SURVEYED = 1024  # cells
 
 
@@ -22,6 +23,8 @@ def first_rule(
 ) -> tuple[Rule, Cells, Nodes]:
     """The rule, the rings beyond it, and enough of their nodes to see if a density reaches them."""
     is_blind = len(axes) == 1 and not isinstance(integrand.features, int)
+    if integrand.is_traced and len(axes) == 1 and np.isfinite(axes[0].support).all():
+        resolution = max(resolution, _UNSURVEYED)
     cells = boxes([_side(axis, len(axes), is_blind, resolution) for axis in axes])
     within = cells.ring <= _SPARE_RINGS * is_blind
     if is_traced(cells):  # each cell is in both, and has no volume in one

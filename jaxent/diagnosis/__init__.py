@@ -82,7 +82,7 @@ def diagnose(solution: Solution, problem: Problem) -> Diagnosis:
 
 def _by_cells(status: Status, problem: NetworkProblem) -> Diagnosis | None:
     """What the two-way tables of a network show."""
-    if status == Status.CONVERGED or not (cells := empty_cells(problem)):
+    if status not in (Status.BOUNDARY, Status.INFEASIBLE) or not (cells := empty_cells(problem)):
         return None
     if (worst := cells[0]).probability < 0 and status == Status.INFEASIBLE:
         return Diagnosis(

@@ -117,14 +117,18 @@ class AllStates(NetworkFeatures):
         return found
 
     def _sums(self, mass: Array, masks: np.ndarray) -> jax.Array:
+        if mass.ndim > 1:
+            return jnp.moveaxis(
+                jax.lax.map(lambda x: self._sums(x, masks), jnp.moveaxis(mass, -1, 0)), 0, -1
+            )
         return self.joined(jax.lax.map(self.block_moments, mass.reshape(self.blocks, -1)), masks)[0]
 
     def moments(self, mass: Array) -> jax.Array:
         return self._sums(mass, self.masks)
 
     def covariance(self, shares: Array, probs: Array, dtype: Any) -> jax.Array:
-        mean = self.moments(probs)
-        return self._sums(probs, self.product_masks) - jnp.outer(mean, mean)
+        mean = self.moments(probs[0])
+        return self._sums(probs[0], self.product_masks) - jnp.outer(mean, mean)
 
     def moments_of_squares(self, mass: Array) -> jax.Array:
         return self._sums(mass, self.product_masks.diagonal())

@@ -12,7 +12,15 @@ from jaxent._arrays import Array, Logits, is_traced, namespace
 from jaxent._compiled import is_compiling
 from jaxent.constructors.moment import moment_problem
 from jaxent.densities.density import Density, Fault
-from jaxent.densities.problem import MOST_BLUR, MOST_ROUNDS, PASS, DensityProblem, known, padded
+from jaxent.densities.problem import (
+    MOST_BLUR,
+    MOST_FAINT,
+    MOST_ROUNDS,
+    PASS,
+    DensityProblem,
+    known,
+    padded,
+)
 from jaxent.densities.rule import Check, logits_of, normalised
 from jaxent.fitting.fit import Task
 from jaxent.fitting.solution import Solution
@@ -114,6 +122,12 @@ def _towards(problem: DensityProblem, certificate: np.ndarray) -> DensityProblem
     return problem.improved(halved, heights(problem.outside).max(initial=-np.inf) >= own.max())
 
 
+def _underflows(problem: DensityProblem) -> Array:
+    """Whether the prior fades into zeros that are not its own."""
+    logs = problem.rule.finer.log_mass - problem.rule.finer.log_volume
+    return ((logs > -np.inf) & (logs < problem.integrand.faintest / 2)).any()
+
+
 def _is_emptied(problem: DensityProblem) -> Array:
     """Whether rounding leaves even the standardised moments unknown."""
     xp = namespace(problem.rounding, problem.constraints.lower)
@@ -130,16 +144,22 @@ def _finish(problem: DensityProblem, found: Solution, escaped: bool) -> Solution
     xp, status = namespace(check.noise, found.status), found.status
     solved, refuted = status <= Status.BOUNDARY, status == Status.INFEASIBLE
     passes, tolerance = fixed.passes(check, weights), fixed.tolerance(weights, PASS)
+    blurred = (solved if problem.has_powers else status == Status.CONVERGED) & (
+        check.blur > MOST_BLUR
+    )
     fault = Fault.NONE
     for holds, reason in (  # later lines overrule earlier ones
         (~passes & ~refuted, Fault.UNRESOLVED),
         (~refuted & (check.noise > 1e-4), Fault.CONCENTRATED),
         (~refuted & ~(solved & passes) & (escaped | (check.beyond > tolerance)), Fault.ESCAPES),
-        (_is_emptied(fixed) | (solved & passes & (check.blur > MOST_BLUR)), Fault.EMPTIED),
+        ((check.faint > MOST_FAINT) | (refuted & _underflows(fixed)), Fault.UNDERFLOW),
+        (_is_emptied(fixed) | (blurred & passes), Fault.EMPTIED),
     ):
         fault = xp.where(holds & (status != Status.INVALID), int(reason), fault)
-    if is_traced(found):  # a fixed rule refutes nothing between its nodes
-        fault = xp.where(refuted & (fault == 0), int(Fault.UNRESOLVED), fault)
+    # A fixed rule refutes nothing between its nodes, nor can one search an unbounded box.
+    unbounded = not np.isfinite([axis.support for axis in problem.axes]).all()
+    if is_traced(found) or (unbounded and len(problem.axes) > 1):
+        fault = xp.where(refuted & (fault == 0), int(Fault.UNREACHED), fault)
     # Powers have no face that a density lies on, though far tails can fade like one.
     status = xp.where(solved & problem.has_powers, int(Status.CONVERGED), status)
     status = xp.where((fault > 0) & (status != Status.MAX_STEPS), int(Status.STALLED), status)

@@ -72,7 +72,15 @@ def read_spins(data: Any, coding: Any, name: str) -> Sites:
 def read_alignment(data: Any, n_states: int | None, alphabet: Any, name: str) -> Sites:
     """Strings, or a table of codes or of labels. By default the states are those seen, sorted."""
     labels, index = columns_of(data, name), index_of(data)
-    values = _table_of(list(data.values()) if isinstance(data, Mapping) else data, name)
+    if isinstance(data, Mapping):
+        data = list(data.values())
+        if not all(isinstance(x, str) for x in data):
+            raise ValueError(f"{name} is a dict, so its values must be strings. Make it a frame.")
+    elif frames.is_frame(data) and data.shape[1] == 1:
+        column = as_array(frames.columns(data)[0])
+        if column.dtype.kind in "OSTU":  # whole sequences, since one site would have no pairs
+            data, labels = column, None
+    values = _table_of(data, name)
     if values.dtype.kind in "OU" or alphabet is not None:
         codes, states = _coded(np.asarray(values), alphabet, name)
         if n_states not in (None, len(states)):
@@ -99,6 +107,8 @@ def _table_of(data: Any, name: str) -> Array:
     if frames.is_frame(data):
         data = np.column_stack([as_array(column) for column in frames.columns(data)])
     values = as_array(data)
+    if values.dtype.kind == "U" and isinstance(data, list | tuple):
+        values = np.array(data, object)  # or NaN would be the label "nan"
     if values.dtype.kind in "ST":
         values = np.array(values.tolist(), str)
     if values.dtype.kind in "OU" and values.ndim == 1:
@@ -119,6 +129,8 @@ def _coded(values: np.ndarray, alphabet: Any, name: str) -> tuple[np.ndarray, tu
     if values.dtype == object:
         known = np.array([key is not None for key in keys(values.ravel())]).reshape(values.shape)
         require(known, values, name, "is missing. Give a gap a state of its own, such as '-'.")
+        if len({isinstance(x, str) for x in values.flat}) > 1:
+            raise ValueError(f"{name} mixes strings and numbers, but all sites have one alphabet.")
     found, codes = np.unique(values, return_inverse=True)
     seen = tuple(keys(found))
     if alphabet is None:
