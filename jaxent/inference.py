@@ -188,7 +188,7 @@ def _uncertainty(
     if n_observations is not None:
         n_observations = masses(n_observations, "n_observations", problem.dtype)
         check_shape(n_observations, "n_observations", ())
-    elif (n_observations := problem.n_observations) is None:
+    elif not problem.has_data:
         raise ValueError(
             "Standard errors need a sample size: give the problem its data, or pass n_observations."
         )
@@ -197,7 +197,7 @@ def _uncertainty(
 
 @functools.partial(compiled, static_argnames="kind")
 def _covariance(
-    weights: Array, problem: Any, eps: Array, total: Array, kind: Kind
+    weights: Array, problem: Any, eps: Array, total: Array | None, kind: Kind
 ) -> tuple[jax.Array, jax.Array]:
     information = _Information.at(weights, problem, eps)
     table, probs, covariance = information.model, information.probs, information.inverse
@@ -205,6 +205,7 @@ def _covariance(
         filling = problem.score_covariance(table, probs)
         covariance = dot(covariance, dot(filling, covariance))
     to_user = jax.vmap(lambda column: problem.from_conditioned(column * information.units), 1, 1)
+    total = problem.n_observations if total is None else total
     covariance = to_user(to_user(covariance).T) / total
     reach = to_user(jnp.diag(information.scale))
     reach /= jnp.abs(reach).max(1, keepdims=True)

@@ -88,6 +88,10 @@ class Problem:
         return None
 
     @property
+    def has_data(self) -> bool:
+        return self.n_observations is not None
+
+    @property
     def start(self) -> Array | None:
         """Better weights to start from than zeros."""
         return None

@@ -76,7 +76,7 @@ def summary(solution: Solution, problem: Problem, *, kind: Kind = None) -> Summa
         "moment": np.ravel(solution.moments),
         "weight": weights,
     }
-    if problem.n_observations is not None and len(weights) <= MAX_WEIGHTS:
+    if problem.has_data and len(weights) <= MAX_WEIGHTS:
         columns["standard_error"] = np.ravel(standard_errors(solution.weights, problem, kind=kind))
     columns["binds"] = (lower == upper) | (weights != 0)
     status = Status(int(solution.status))

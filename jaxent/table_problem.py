@@ -131,7 +131,11 @@ class TableProblem(Problem):
 
     @property
     def n_observations(self) -> Array | None:
-        return None if self.observed is None else self.context_counts.sum()
+        return self.context_counts.sum() if self.has_data else None
+
+    @property
+    def has_data(self) -> bool:
+        return self.observed is not None  # with no sum, which would compile for each length
 
     def score_covariance(self, table: Table, probs: Array) -> jax.Array:
         """That of the observations' scores. With a penalty they do not average zero."""

@@ -367,3 +367,15 @@ def test_a_box_with_unscaled_axes():
     moments = np.r_[mean, mean**2 + sd**2, mean.prod() + 0.6 * sd.prod()]
     found = solve(density_problem(features, moments, support=[LINE] * 2))
     assert_allclose(found.details.entropy, np.log(2 * np.pi * np.e * sd.prod() * 0.8))
+
+
+@pytest.mark.slow
+def test_a_traced_fit_reaches_as_far_as_its_log_prior():
+    def fit(mean):
+        prior = jaxent.Logits(jax.scipy.stats.norm.logpdf)
+        found = solve(density_problem(lambda x: x, mean, support=LINE, prior=prior, resolution=4))
+        return found.weights[0]
+
+    with jax.enable_x64(False):
+        means = jnp.array([3.0, 43.0, 44.5])
+        assert_allclose(jax.jit(jax.vmap(fit))(means), means, rtol=1e-5)

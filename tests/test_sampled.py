@@ -70,6 +70,8 @@ def test_a_sampled_fit_is_the_exact_one_within_its_errors(either_x64):
     spins = correlated_spins(0, 2000, 8, (0, 1))
     found = solve(problem := sampled(spins))
     assert_within_stated_errors(found, problem, ising_problem(spins))
+    errors = (jaxent.standard_errors(found.weights, x) for x in (problem, ising_problem(spins)))
+    assert_allclose(*errors, rtol=0.03)
     assert_array_equal(solve(sampled(spins)).weights, found.weights)
     assert not np.array_equal(solve(sampled(spins, 1)).weights, found.weights)
     with pytest.raises(ValueError, match="lists its outcomes"):

@@ -119,7 +119,7 @@ class SampledProblem(NetworkProblem):
             )
         with jax.enable_x64(True):
             model = cast_floats(table.model, self.dtype)
-        return DrawnProblem(model, self.constraints, self.weight_shape, self.dtype)
+        return DrawnProblem(model, self.constraints, self.total, self.weight_shape, self.dtype)
 
 
 @pytree
@@ -128,8 +128,13 @@ class DrawnProblem(Problem):
 
     model: Table
     constraints: Constraints
+    total: Array | None
     weight_shape: tuple[int, ...] = static()
     dtype: np.dtype = static()
+
+    @property
+    def n_observations(self) -> Array | None:
+        return self.total
 
     @property
     def data_eps(self) -> float:

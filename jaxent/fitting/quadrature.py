@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxent._arrays import Array, Logits, is_traced, namespace
@@ -40,10 +39,6 @@ def table_of(problem: DensityProblem, round_up: bool = False) -> TableProblem:
     size = max(_FEWEST_NODES, 1 << (len(log_mass) - 1).bit_length())
     xp, spare = namespace(values, log_mass), round_up * (size - len(log_mass))
     values = values.reshape(-1, problem.size)
-    if (
-        is_traced(problem) and jnp.result_type(float) == np.float32
-    ):  # too far down to be rounded well
-        log_mass = xp.where(log_mass > log_mass.max() - 1e3, log_mass, -np.inf)
     # A node with no mass takes the features of one that has, so as to set no scale or offset.
     values = xp.where(log_mass[:, None] > -np.inf, values, values[log_mass.argmax()])
     values = xp.pad(values, ((0, spare), (0, 0)), "wrap")
@@ -144,16 +139,14 @@ def _finish(problem: DensityProblem, found: Solution, escaped: bool) -> Solution
     xp, status = namespace(check.noise, found.status), found.status
     solved, refuted = status <= Status.BOUNDARY, status == Status.INFEASIBLE
     passes, tolerance = fixed.passes(check, weights), fixed.tolerance(weights, PASS)
-    blurred = (solved if problem.has_powers else status == Status.CONVERGED) & (
-        check.blur > MOST_BLUR
-    )
+    interior = solved if problem.has_powers else status == Status.CONVERGED
     fault = Fault.NONE
     for holds, reason in (  # later lines overrule earlier ones
         (~passes & ~refuted, Fault.UNRESOLVED),
         (~refuted & (check.noise > 1e-4), Fault.CONCENTRATED),
         (~refuted & ~(solved & passes) & (escaped | (check.beyond > tolerance)), Fault.ESCAPES),
         ((check.faint > MOST_FAINT) | (refuted & _underflows(fixed)), Fault.UNDERFLOW),
-        (_is_emptied(fixed) | (blurred & passes), Fault.EMPTIED),
+        (_is_emptied(fixed) | (interior & passes & (check.blur > MOST_BLUR)), Fault.EMPTIED),
     ):
         fault = xp.where(holds & (status != Status.INVALID), int(reason), fault)
     # A fixed rule refutes nothing between its nodes, nor can one search an unbounded box.
