@@ -376,6 +376,7 @@ def test_a_traced_fit_reaches_as_far_as_its_log_prior():
         found = solve(density_problem(lambda x: x, mean, support=LINE, prior=prior, resolution=4))
         return found.weights[0]
 
-    with jax.enable_x64(False):
-        means = jnp.array([3.0, 43.0, 44.5])
-        assert_allclose(jax.jit(jax.vmap(fit))(means), means, rtol=1e-5)
+    means = np.array([3.0, 43.0, 60.0])
+    assert_allclose(jax.jit(jax.vmap(fit))(means), means, rtol=1e-8)
+    with jax.enable_x64(False):  # where scores of 2,000 have too few digits
+        assert_allclose(jax.jit(jax.vmap(fit))(means), [3, np.nan, np.nan], rtol=1e-5)
