@@ -63,6 +63,7 @@ class Inputs:
         self.chosen, self.open = by_row([1, 0, 0, 0, 1, 0]), by_row([1, 1, 0, 1, 1, 1])
         self.codes = table(rng.integers(0, 2, (N, K)) + [0, 1, 5])
         self.mask = table(np.arange(N * K).reshape(N, K) % 7 != 1)
+        self.points = self.P.iloc[:, :2]
         self.choices = rng.normal(size=(N, K, 2))
 
 
@@ -122,8 +123,8 @@ def plane(d):
     return jaxent.density_problem(lambda x: x, samples=d.Q.iloc[:, :2], support=[(0, 1)] * 2)
 
 
-def pair_names(d):
-    return dict(zip(d.columns, PAIR.names, strict=True)).get
+def for_a_pair(d, weights):
+    return weights.set_axis(np.array(PAIR.names)[d.columns.get_indexer(weights.index)])
 
 
 def family(targets, **options):
@@ -168,9 +169,9 @@ CALLS = {
         ("b", 0, lambda d, x: box(x, names=d.columns).targets.lower),
         ("p", 0, lambda d, x: box(samples=d.q, sample_weight=x).targets.lower),
     ],
-    "cdf": [("P", 1, lambda d, x: jaxent.cdf([1.0, 2.0], plane(d), x))],
-    "couplings": [("w", 0, lambda d, x: jaxent.couplings(x.rename(pair_names(d)), PAIR))],
-    "contact_scores": [("w", 0, lambda d, x: jaxent.contact_scores(x.rename(pair_names(d)), PAIR))],
+    "cdf": [("points", 1, lambda d, x: jaxent.cdf([1.0, 2.0], plane(d), x))],
+    "couplings": [("w", 0, lambda d, x: jaxent.couplings(for_a_pair(d, x), PAIR))],
+    "contact_scores": [("w", 0, lambda d, x: jaxent.contact_scores(for_a_pair(d, x), PAIR))],
     "family_problem": [
         ("b", 0, lambda d, x: family(x, names=d.X.columns).targets.lower),
         ("v", 0, lambda d, x: family(d.b, l2=x).targets.variance),
