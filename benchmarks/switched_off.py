@@ -28,6 +28,7 @@ dense = importlib.import_module("jaxent.features.dense")  # a function has the s
 crf = importlib.import_module("jaxent.sklearn.crf")
 CHUNKS = "`CRF`, 3,000 sentences of CoNLL-2000"
 SPINS, POTTS = "20 spins, exactly", "Potts, half of PF00014"
+MORE_SPINS, FAMILY = "23 spins, exactly", "Potts, PF00014"
 _by_pairs, _prepared = Table._by_pairs, Table.prepared
 
 
@@ -41,15 +42,15 @@ def chunking():
         return lambda: crf.CRF().fit(X, y).n_iter_
 
 
-def twenty_spins():
+def exact_spins(count):
     if "JAXENT_DATA" in os.environ:
-        problem = ising_problem(networks.spikes(20), l2=1e-4)
+        problem = ising_problem(networks.spikes(count), l2=1e-4)
         return lambda: solve(problem).weights
 
 
-def half_a_family():
+def family(share):
     if "JAXENT_DATA" in os.environ:
-        codes, weight = networks.alignment(0.5), networks.weights_of(0.5)
+        codes, weight = networks.alignment(share), networks.weights_of(share)
         penalties = networks.penalties(weight)
         return lambda: solve(potts_problem(codes, sample_weight=weight, **penalties)).weights
 
@@ -62,7 +63,13 @@ def all_columns(matrix):
     return matrix, np.ones(matrix.shape[1]), np.arange(matrix.shape[1])
 
 
-MORE = {CHUNKS: chunking, SPINS: twenty_spins, POTTS: half_a_family}
+MORE = {
+    CHUNKS: chunking,
+    SPINS: lambda: exact_spins(20),
+    MORE_SPINS: lambda: exact_spins(23),
+    POTTS: lambda: family(0.5),
+    FAMILY: lambda: family(1),
+}
 # The path, its workload, and the attribute whose new value switches it off.
 PATHS = [
     ("The table's own `expand`", REWEIGHTING, Table, "prepared", lambda t, *_: t.by_autodiff()),
@@ -107,6 +114,7 @@ PATHS = [
     ("Single entries for rare attributes", CHUNKS, pairs, "_LEAST_SINGLES", 2**60),
     ("Merging equal columns", CHUNKS, crf, "_distinct_columns", all_columns),
     ("An Ising pass in blocks", SPINS, spins, "_IN_CACHE", 30),
+    ("The same blocks", MORE_SPINS, spins, "_IN_CACHE", 30),
     ("An Ising model's rough passes", SPINS, models, "_MANY_STATES", 2**60),
     (
         "A network's preconditioner",
@@ -116,7 +124,7 @@ PATHS = [
         FeatureMap.preconditioner,
     ),
     ("Sparse indicators for Potts sites", POTTS, conditionals, "_SPARSE", 2**60),
-    ("Merging equal samples", POTTS, network_problem, "_MERGED", 2**60),
+    ("Merging equal samples", FAMILY, network_problem, "_MERGED", 2**60),
 ]
 
 
